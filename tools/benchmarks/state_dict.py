@@ -1,0 +1,199 @@
+"""Time saving and loading, as ratios from one run.
+
+    python tools/benchmarks/state_dict.py
+
+Run it with an unpatched torch installed; it builds the overlay itself. The two
+sides of a ratio take turns. The ratio is the median over those pairs.
+"""
+
+import argparse
+import contextlib
+import gc
+import os
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch_passthrough import overlay
+
+
+Timer = Callable[[], float]
+KEYS_PER_BLOCK = 10
+
+
+def build(keys: int, layout: str = "eager") -> Any:
+    """A model of tiny blocks, in stages of ten.
+
+    Loading filters all of a parent's keys once for each child. With one long list
+    of blocks, that quadratic cost would hide ours.
+    """
+    import torch
+    from torch import nn
+
+    def block() -> Any:
+        layers = nn.Sequential(*(nn.Linear(2, 2) for _ in range(KEYS_PER_BLOCK // 2)))
+        return torch.compile(layers, backend="eager") if layout == "blocks" else layers
+
+    modules = [block() for _ in range(keys // KEYS_PER_BLOCK)]
+    while len(modules) > 1:
+        modules = [
+            nn.Sequential(*modules[i : i + 10]) for i in range(0, len(modules), 10)
+        ]
+    return (
+        torch.compile(modules[0], backend="eager") if layout == "root" else modules[0]
+    )
+
+
+def timer(function: Callable[..., object], *args: object) -> Timer:
+    def run() -> float:
+        start = time.perf_counter()
+        function(*args)
+        return time.perf_counter() - start
+
+    return run
+
+
+def ratio(ours: Timer, reference: Timer, rounds: int) -> float:
+    pairs = []
+    for i in range(rounds + 1):
+        times = {side: side() for side in (ours, reference)[:: -1 if i % 2 else 1]}
+        pairs.append(times[ours] / times[reference])
+    return statistics.median(pairs[1:])
+
+
+def serve(case: str, keys: int) -> None:
+    """Time ``case`` once for each line read."""
+    import torch
+
+    model = build(keys)
+    if case == "load":
+        run = timer(model.load_state_dict, build(keys).state_dict())
+    else:
+        # Compiling thousands of layers takes minutes and would hide the wrapper.
+        first = next(m for m in model.modules() if isinstance(m, torch.nn.Linear))
+        model.forward = lambda x: first(x)
+        compiled, x = torch.compile(model, backend="eager"), torch.ones(2)
+        run = timer(lambda: [compiled(x).shape for _ in range(200)])
+    gc.disable()
+    for _ in sys.stdin:
+        print(run(), flush=True)
+
+
+@contextlib.contextmanager
+def worker(env: dict[str, str], case: str, keys: int) -> Iterator[Timer]:
+    command = [sys.executable, __file__, "--serve", case, "--keys", str(keys)]
+    pipe = subprocess.PIPE
+    with subprocess.Popen(command, env=env, stdin=pipe, stdout=pipe) as process:
+        streams: Any = process
+
+        def run() -> float:
+            streams.stdin.write(b"\n")
+            streams.stdin.flush()
+            return float(streams.stdout.readline())
+
+        yield run
+
+
+def old_checkpoint(model: Any) -> Any:
+    """The keys and ``_metadata`` of stock torch, which follows ``_modules``."""
+    from unittest import mock
+
+    import torch
+
+    wrapper = torch._dynamo.OptimizedModule
+    with mock.patch.object(wrapper, "state_dict", torch.nn.Module.state_dict):
+        return model.state_dict()
+
+
+def load_stripped(model: Any, old: dict[str, Any]) -> None:
+    model.load_state_dict({k.replace("_orig_mod.", ""): v for k, v in old.items()})
+
+
+def against_twin(keys: int, rounds: int) -> Iterator[tuple[str, float, float]]:
+    for layout, limit, old_limit in (("root", 1.05, 1.15), ("blocks", 1.15, 1.25)):
+        twin, model = build(keys), build(keys, layout)
+        clean, old = build(keys).state_dict(), old_checkpoint(build(keys, layout))
+        gc.collect()
+        save = ratio(timer(model.state_dict), timer(twin.state_dict), rounds)
+        yield f"save, {layout} compiled / eager twin", save, limit
+        loads = [timer(m.load_state_dict, clean) for m in (model, twin)]
+        yield (
+            f"load, {layout} compiled / eager twin",
+            ratio(loads[0], loads[1], rounds),
+            limit,
+        )
+        ours, by_hand = (
+            timer(model.load_state_dict, old),
+            timer(load_stripped, twin, old),
+        )
+        yield (
+            f"load old keys, {layout} / by hand",
+            ratio(ours, by_hand, rounds),
+            old_limit,
+        )
+
+
+def against_stock(
+    patched: dict[str, str], stock: dict[str, str], case: str, keys: int, rounds: int
+) -> float:
+    # One process can be a few percent faster than its double, so use several.
+    results = []
+    for _ in range(5):
+        with worker(patched, case, keys) as ours, worker(stock, case, keys) as theirs:
+            results.append(ratio(ours, theirs, rounds // 2))
+    return statistics.median(results)
+
+
+def report(case: str, keys: object, value: float, limit: float) -> None:
+    verdict = "" if value <= limit else "  over"
+    print(f"{case:42}{keys:>7}{value:8.3f}{limit:8.2f}{verdict}", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--keys", type=int, nargs="+", default=[1_000, 10_000])
+    parser.add_argument("--rounds", type=int, default=60)
+    parser.add_argument("--twin-only", action="store_true", help="skip stock torch")
+    parser.add_argument("--serve", help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    if args.serve:
+        serve(args.serve, args.keys[0])
+        return
+    if (folder := overlay.for_installed_torch()) is None:
+        sys.exit(
+            "The installed torch is patched. Run `torch-passthrough revert` first."
+        )
+    stock = {**os.environ, "PYTHONPATH": overlay.python_path(None)}
+    overlay.enter(folder)
+    patched = dict(os.environ)
+    gc.disable()
+    print(f"{'case':42}{'keys':>7}{'ratio':>8}{'limit':>8}")
+    for keys in args.keys:
+        for case, value, limit in against_twin(keys, args.rounds):
+            report(case, keys, value, limit)
+    if args.twin_only:
+        return
+    for keys in args.keys:
+        for case, name in (("load", "eager load"), ("forward", "compiled forward")):
+            value = against_stock(patched, stock, case, keys, args.rounds)
+            report(f"{name} / stock", keys, value, 1.02)
+
+    def run(env: dict[str, str], *words: str) -> None:
+        subprocess.run([sys.executable, *words], env=env, check=True)
+
+    ours, theirs = (timer(run, env, "-c", "import torch") for env in (patched, stock))
+    report("import torch / stock", "", ratio(ours, theirs, args.rounds // 2), 1.02)
+    wrapped = timer(run, stock, "-m", "torch_passthrough", "run", "--", "true")
+    report(
+        "seconds that `run` adds",
+        "",
+        statistics.median(wrapped() for _ in range(11)),
+        0.2,
+    )
+
+
+if __name__ == "__main__":
+    main()

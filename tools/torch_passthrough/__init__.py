@@ -1,0 +1,21 @@
+"""Checkpoints that compiled and eager PyTorch models can share."""
+
+from torch_passthrough.errors import PassthroughError
+
+
+__all__ = ["PassthroughError", "activate"]
+__version__ = "0.1.0"
+
+
+def activate() -> None:
+    """Give this process and its children the patched torch, through an overlay.
+
+    Call it before anything imports torch. It does nothing if torch is patched.
+
+    Raises:
+        PassthroughError: an unpatched torch is already imported, torch is not
+            installed, or the patch does not fit it.
+    """
+    from torch_passthrough import overlay
+
+    overlay.activate()

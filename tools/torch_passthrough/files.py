@@ -1,0 +1,56 @@
+"""File operations that survive a kill, a full disk and a second process."""
+
+import contextlib
+import os
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+
+STAGED_SUFFIX = ".torch-passthrough-tmp"
+
+
+def staged(path: Path) -> Path:
+    """Where ``path`` is written before its rename. Fixed, so a rerun finds it."""
+    return path.with_name(f".{path.name}{STAGED_SUFFIX}")
+
+
+def read_if_present(path: Path) -> bytes | None:
+    try:
+        return path.read_bytes()
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+
+
+def copy_access(source: Path, target: Path) -> None:
+    """Give ``target`` the mode of ``source``, and its owner where that is allowed."""
+    info = source.stat()
+    if sys.platform != "win32":
+        with contextlib.suppress(OSError):
+            os.chown(target, info.st_uid, info.st_gid)
+    with contextlib.suppress(PermissionError):  # Some mounts have no modes.
+        target.chmod(info.st_mode & 0o7777)
+
+
+def sync_folder(folder: Path) -> None:
+    """Make renames in ``folder`` durable, on file systems that can."""
+    with contextlib.suppress(OSError):
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+@contextlib.contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Wait for other processes that work in ``folder``, where it can be locked."""
+    with contextlib.ExitStack() as stack:
+        if sys.platform != "win32":
+            import fcntl
+
+            with contextlib.suppress(OSError):
+                descriptor = os.open(folder, os.O_RDONLY)
+                stack.callback(os.close, descriptor)
+                fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield

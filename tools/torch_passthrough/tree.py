@@ -1,0 +1,133 @@
+"""A folder that contains ``torch/``: finding it, and telling its state."""
+
+import enum
+import importlib.machinery
+import re
+import sys
+from pathlib import Path
+
+from torch_passthrough.errors import PassthroughError
+from torch_passthrough.files import read_if_present
+from torch_passthrough.patch import apply_hunks, Patch, SUPPORTED
+from torch_passthrough.record import digest, RECORD, Record
+
+
+OVERLAY_MARKER = "overlay-of"
+"""A file at the top of an overlay, holding the path of the tree that it mirrors."""
+
+
+class State(enum.Enum):
+    STOCK = "not patched"
+    PATCHED = "patched"
+    HALF = "half-patched"
+    EDITED = "patched, then edited"
+
+
+def imported_root() -> Path:
+    """The folder that ``import torch`` would use. It may be an overlay."""
+    # A bare torch/ folder, like this project's own, is a namespace with no origin.
+    # Editable installs of torch are found by a later finder than the path's.
+    for finder in (importlib.machinery.PathFinder, *sys.meta_path):
+        spec = finder.find_spec("torch", None)
+        if spec is not None and spec.origin:
+            return Path(spec.origin).absolute().parent.parent
+    raise PassthroughError(
+        f"torch is not installed for {sys.executable}. "
+        "Install it in the same environment: pip install torch"
+    )
+
+
+def installed_root() -> Path:
+    """The folder of the real torch, also from inside an overlay."""
+    root = imported_root()
+    source = read_if_present(root / OVERLAY_MARKER)
+    return root if source is None else Path(source.decode())
+
+
+class Tree:
+    """A snapshot of the files under ``root`` that concern ``patch``."""
+
+    def __init__(self, root: Path, patch: Patch) -> None:
+        self.root, self.patch = root.absolute(), patch
+        self.record = Record.read(self.root)
+        if self.record is None and not (self.root / "torch/__init__.py").is_file():
+            raise PassthroughError(
+                f"{self.root} has no torch/__init__.py. Name the folder that "
+                "contains torch/: a PyTorch checkout or a site-packages."
+            )
+        self.entries = self.record.files if self.record else {}
+        self.version = self._read_version()
+        self.current = {
+            name: read_if_present(self.root / name)
+            for name in [*patch.names, *self.entries]
+        }
+        self.ours = [
+            name
+            for name, entry in self.entries.items()
+            if digest(self.current[name] or b"") in entry.written
+        ]
+        self.edited = [name for name in self.entries if self._is_edited(name)]
+
+    def _read_version(self) -> str:
+        text = read_if_present(self.root / "torch/version.py") or b""
+        if match := re.search(rb"^__version__\b.*?['\"](.+?)['\"]", text, re.M):
+            return match[1].decode()
+        unbuilt = read_if_present(self.root / "version.txt")
+        return unbuilt.decode().strip() if unbuilt else "unknown"
+
+    def _is_edited(self, name: str) -> bool:
+        content, original = self.current[name], self.entries[name].original
+        if name in self.ours or content in (original, None):
+            return False
+        if original is None or content.count(b"_clean_keys"):
+            return True
+        # Our change is gone, so this may be the stock file of another torch.
+        if self.record and self.record.torch_version != self.version:
+            return self.patch.is_in(name, content) and name in self.patch.hunks
+        try:
+            return not apply_hunks(name, content, self.patch.hunks[name])
+        except (PassthroughError, KeyError):
+            return True
+
+    @property
+    def state(self) -> State:
+        if self.record is None:
+            # A checkout can have the change from the upstream series.
+            has = [self.patch.is_in(n, self.current[n]) for n in self.patch.names]
+            if all(has):
+                return State.PATCHED
+            edited_too = any(has[len(self.patch.new_files) :])
+            return State.HALF if edited_too else State.STOCK
+        if len(self.ours) + len(self.edited) < len(self.entries):
+            return State.HALF
+        if any(len(entry.written) != 1 for entry in self.entries.values()):
+            return State.HALF  # An upgrade from another release did not finish.
+        return State.EDITED if self.edited else State.PATCHED
+
+    def stock(self, name: str) -> bytes | None:
+        """The file as it is without the patch."""
+        return self.entries[name].original if name in self.ours else self.current[name]
+
+    def restored(self) -> dict[str, bytes | None]:
+        """The changes that undo ``apply``. None stands for no file."""
+        if self.edited:
+            raise PassthroughError(
+                f"{self.root / self.edited[0]} was edited after it was patched, and "
+                "will not be overwritten. Nothing was changed. Undo the edit, or "
+                f"reinstall torch and delete {self.root / RECORD}."
+            )
+        return {name: self.stock(name) for name in self.ours}
+
+    def patched(self) -> dict[str, bytes | None]:
+        """What this release's patch makes of every file that it or ``apply`` touches."""
+        return {**self.restored(), **self.patch.render(self.stock)}
+
+    def warn_if_untested(self) -> None:
+        match = re.match(r"(\d+)\.(\d+)", self.version)
+        if match and (int(match[1]), int(match[2])) > SUPPORTED[1]:
+            newest = ".".join(map(str, SUPPORTED[1]))
+            print(
+                f"torch-passthrough: notice: torch {self.version} is newer than any "
+                f"tested ({newest}). Check that a checkpoint saves and resumes.",
+                file=sys.stderr,
+            )
