@@ -1,0 +1,233 @@
+# Owner(s): ["oncall: distributed"]
+
+import copy
+import os
+import sys
+from pathlib import Path
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.testing._internal.common_utils import (
+    instantiate_parametrized_tests,
+    IS_WINDOWS,
+    parametrize,
+    run_tests,
+)
+
+
+if IS_WINDOWS or not dist.is_available():
+    print("Two ranks are not available, skipping tests", file=sys.stderr)
+    sys.exit(0)
+
+import torch.distributed.checkpoint as dcp
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import (
+    checkpoint_wrapper,
+)
+from torch.distributed.checkpoint import _version
+from torch.distributed.checkpoint.state_dict import (
+    _get_fqns,
+    get_model_state_dict,
+    get_optimizer_state_dict,
+    set_model_state_dict,
+    set_optimizer_state_dict,
+    StateDictOptions,
+)
+from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
+from torch.distributed.fsdp import OptimStateKeyType
+from torch.nn.parallel import DistributedDataParallel as DDP
+
+
+sys.path.append(str(Path(__file__).absolute().parents[2] / "dynamo"))
+from clean_keys_models import (
+    build,
+    CleanKeysTestCase,
+    compiled,
+    saved,
+    with_own_child,
+    wrap,
+    WRAPPED,
+)
+from clean_keys_parallel import check, check_same, shard
+from clean_keys_processes import Processes, ranks, stock
+
+
+def write_model(layout, folder):
+    dcp.save({"model": build(layout)}, checkpoint_id=folder)
+
+
+def write_with_own_child(paths, folder):
+    torch.manual_seed(0)
+    dcp.save({"model": with_own_child(paths, clash=True)}, checkpoint_id=folder)
+
+
+def write_as_2_3(state, folder):
+    with mock.patch.object(_version, "_derived_version", "2_3"):
+        dcp.save(state, checkpoint_id=folder)
+
+
+def checkpointed(seed, compile=True):
+    model = build("blocks" if compile else "eager", seed)
+    return wrap(model, "blocks.0", checkpoint_wrapper)
+
+
+def trained(seed, compile=True):
+    model = checkpointed(seed, compile)
+    optimizer = torch.optim.Adam(model.parameters(), lr=0.1 / (seed + 1))
+    for parameter in model.parameters():
+        parameter.grad = torch.rand_like(parameter)
+    optimizer.step()
+    return model, optimizer
+
+
+def optimizer_state(flatten):
+    options = StateDictOptions(flatten_optimizer_state_dict=flatten)
+    return get_optimizer_state_dict(*trained(0), options=options)
+
+
+def check_own_child_under(wrapper):
+    models = [compiled(with_own_child([], clash=True)) for _ in range(2)]
+    models = [DDP(m) if wrapper == "ddp" else shard(m, wrapper) for m in models]
+    options = StateDictOptions(full_state_dict=True)
+    state = get_model_state_dict(models[0], options=options)
+    check.assertIn("outer._orig_mod.fc.weight", state)
+    set_model_state_dict(models[1], dict(state), options=options)
+    check_same(get_model_state_dict(models[1], options=options), state)
+
+
+def behaviour(folder):
+    """What the switch has to restore."""
+    state, planner = saved(seed=1), dcp.DefaultLoadPlanner(allow_partial_load=True)
+    dcp.load({"model": state}, checkpoint_id=folder, planner=planner)
+    osd = {"state": {0: {}}, "param_groups": [{"params": [0]}]}
+    rekeyed = FSDP.rekey_optim_state_dict(osd, OptimStateKeyType.PARAM_ID, build())
+    return state, list(get_model_state_dict(checkpointed(0))), rekeyed is osd
+
+
+@instantiate_parametrized_tests
+class TestStateDictApi(CleanKeysTestCase):
+    def test_compiled_inside_activation_checkpointing(self):
+        state, model = get_model_state_dict(checkpointed(0)), checkpointed(1)
+        self.assertEqual(list(state), list(checkpointed(0, False).state_dict()))
+        self.assertEqual(set_model_state_dict(model, state), ([], []))
+        self.assertHasWeightsOf(model, seed=0)
+
+    @parametrize("layout", WRAPPED)
+    @parametrize("spelling", ["clean", "old"])
+    def test_callers_dict_can_be_used_again(self, layout, spelling):
+        state = saved() if spelling == "clean" else stock().run(saved, "blocks")
+        before = copy.deepcopy(state)
+        for model in (build(layout, seed=1), build(layout, seed=2), build(seed=3)):
+            set_model_state_dict(model, state)
+            self.assertSameState(state, before)
+            self.assertHasWeightsOf(model, seed=0)
+
+    def test_get_fqns_takes_either_spelling(self):
+        model = build("nested")
+        for name in ("blocks.0.fc.bias", "_orig_mod.blocks.0._orig_mod.fc.bias"):
+            self.assertEqual(_get_fqns(model, name), {"blocks.0.fc.bias"})
+
+    @parametrize("wrapper", ["ddp", "fsdp1", "fsdp2"])
+    def test_own_child_named_orig_mod(self, wrapper):
+        ranks().run(check_own_child_under, wrapper)
+
+    @parametrize("flatten", [True, False])
+    @parametrize("compile", [True, False])
+    def test_optimizer_names_that_had_the_segment(self, flatten, compile):
+        old = stock().run(optimizer_state, flatten)
+        self.assertIn("_orig_mod", str(old))
+        model, optimizer = trained(1, compile)
+        options = StateDictOptions(flatten_optimizer_state_dict=flatten)
+        set_optimizer_state_dict(model, optimizer, old, options=options)
+        self.assertEqual(optimizer.state_dict(), trained(0)[1].state_dict())
+
+    def test_rekey_takes_old_names(self):
+        model = compiled(nn.Linear(1, 1))
+        groups = [{"params": ["_orig_mod.bias"]}, {"params": ["_orig_mod.weight"]}]
+        old = {"state": {"_orig_mod.bias": {"step": 3}}, "param_groups": groups}
+        self.assertEqual(
+            FSDP.rekey_optim_state_dict(
+                old,
+                OptimStateKeyType.PARAM_ID,
+                model,
+                optim=torch.optim.SGD(model.parameters()),
+            ),
+            {
+                "state": {1: {"step": 3}},
+                "param_groups": [{"params": [1]}, {"params": [0]}],
+            },
+        )
+
+
+@instantiate_parametrized_tests
+class TestLoadPlan(CleanKeysTestCase):
+    def load(self, stored, wanted, **options):
+        dcp.save(stored, checkpoint_id=self.folder)
+        planner = dcp.DefaultLoadPlanner(**options)
+        state = dict.fromkeys(wanted, "unset")
+        dcp.load(state, checkpoint_id=self.folder, planner=planner)
+        return state
+
+    @parametrize("source", WRAPPED)
+    @parametrize("target", ["eager", "root", "blocks"])
+    def test_old_directory(self, source, target):
+        stock().run(write_model, source, self.folder)
+        model = build(target, seed=1)
+        dcp.load({"model": model}, checkpoint_id=self.folder)
+        self.assertHasWeightsOf(model, seed=0)
+
+    def test_old_directory_without_flattening(self):
+        dcp.save(stock().run(saved, "root"), checkpoint_id=self.folder)
+        state = saved(seed=1)
+        planner = dcp.DefaultLoadPlanner(False, False)
+        dcp.load(state, checkpoint_id=self.folder, planner=planner)
+        self.assertSameState(state, saved())
+
+    def test_directory_from_before_nested_dicts_were_flattened(self):
+        old = {
+            "model": {"_orig_mod.w": torch.ones(1), "_orig_mod._extra_state": {"a": 1}}
+        }
+        stock().run(write_as_2_3, old, self.folder)
+        state = {"model": {"w": torch.zeros(1), "_extra_state": {"a": 0}}}
+        dcp.load(state, checkpoint_id=self.folder)
+        self.assertEqual(state["model"], {"w": torch.ones(1), "_extra_state": {"a": 1}})
+
+    @parametrize("paths", [[""], ["outer"], ["outer._orig_mod"]], name_fn=repr)
+    def test_own_child_named_orig_mod(self, paths):
+        stock().run(write_with_own_child, paths, self.folder)
+        torch.manual_seed(0)
+        expected, model = (with_own_child([], clash=True) for _ in range(2))
+        dcp.load({"model": model}, checkpoint_id=self.folder)
+        self.assertSameState(model.state_dict(), expected.state_dict())
+
+    def test_exact_key_wins(self):
+        stored = {"a": 1, "_orig_mod.a": 2, "_orig_mod.b": 3}
+        self.assertEqual(self.load(stored, ["a", "b"]), {"a": 1, "b": 3})
+
+    def test_absent_key_is_still_absent(self):
+        stored = {"my_orig_mod.a": 1, "_orig_mod.b": 2, "c": 3}
+        wanted = ["mya", "b", "_orig_mod.c"]
+        self.assertEqual(
+            self.load(stored, wanted, allow_partial_load=True),
+            {"mya": "unset", "b": 2, "_orig_mod.c": "unset"},
+        )
+        with self.assertRaisesRegex(dcp.CheckpointException, "Missing key.*: mya"):
+            self.load(stored, ["b", "mya"])
+
+    def test_two_old_spellings(self):
+        stored = {"_orig_mod.a.w": 1, "a._orig_mod.w": 2}
+        with self.assertRaisesRegex(dcp.CheckpointException, "Cannot tell which"):
+            self.load(stored, ["a.w"], allow_partial_load=True)
+
+    def test_off_is_stock(self):
+        stock().run(write_model, "root", self.folder)
+        off = Processes(1, {**os.environ, "TORCH_COMPILE_CLEAN_KEYS": "0"})
+        self.addCleanup(off.cleanup.close)
+        expected = stock().run(behaviour, self.folder)
+        self.assertEqual(off.run(behaviour, self.folder), expected)
+        self.assertNotEqual(behaviour(self.folder)[0], expected[0])
+
+
+if __name__ == "__main__":
+    run_tests()

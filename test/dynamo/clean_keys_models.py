@@ -1,0 +1,156 @@
+"""Models and checks for the tests of Note [Clean keys]."""
+
+import contextlib
+import functools
+import tempfile
+import warnings
+from collections import OrderedDict
+
+import torch
+from torch import nn
+from torch.testing._internal import common_utils
+
+
+class Versioned(nn.Module):
+    """Converts values that an earlier version saved, so a lost version shows."""
+
+    _version = 3
+
+    def __init__(self):
+        super().__init__()
+        self.scale = nn.Parameter(torch.rand(4) + 0.5)
+
+    def forward(self, x):
+        return x * self.scale
+
+    def _load_from_state_dict(self, state_dict, prefix, local_metadata, *args):
+        if local_metadata.get("version", 0) < 3 and f"{prefix}scale" in state_dict:
+            state_dict[f"{prefix}scale"] = state_dict[f"{prefix}scale"] * 100
+        super()._load_from_state_dict(state_dict, prefix, local_metadata, *args)
+
+
+class ExtraState(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.shift = torch.rand(()).item()
+
+    def forward(self, x):
+        return x + self.shift
+
+    def get_extra_state(self):
+        return self.shift
+
+    def set_extra_state(self, state):
+        self.shift = state
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.fc = nn.Linear(4, 4)
+        self.versioned = Versioned()
+        self.extra = ExtraState()
+        self.register_buffer("offset", torch.randn(4))
+        self.register_buffer("scratch", torch.ones(4), persistent=False)
+
+    def forward(self, x):
+        return self.extra(self.versioned(self.fc(x))) + self.offset * self.scratch
+
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.stem = nn.Linear(4, 4)
+        self.blocks = nn.Sequential(Block(), Block())
+        self.head = nn.Linear(4, 4, bias=False)
+        self.head.weight = self.stem.weight
+
+    def forward(self, x):
+        return self.head(self.blocks(self.stem(x)))
+
+
+def compiled(module, **options):
+    return torch.compile(module, backend="eager", **options)
+
+
+def wrap(model, path, wrapper=compiled):
+    """Put a wrapper around the module at ``path``. Return the model's new root."""
+    if not path:
+        return wrapper(model)
+    parent, _, name = path.rpartition(".")
+    setattr(model.get_submodule(parent), name, wrapper(model.get_submodule(path)))
+    return model
+
+
+def twice(module):
+    # torch.compile of a wrapper returns a function in some versions.
+    inner = compiled(module)
+    return type(inner)(inner, inner.dynamo_ctx)
+
+
+LAYOUTS = {
+    "eager": [],
+    "root": [("", compiled)],
+    "blocks": [("blocks.0", compiled), ("blocks.1", compiled)],
+    "leaf": [("stem", compiled), ("blocks.0.versioned", compiled)],
+    "nested": [("blocks.0.fc", compiled), ("blocks.0", twice), ("", twice)],
+    "disabled": [("blocks.1", torch.compiler.disable), ("", torch.compiler.disable)],
+}
+WRAPPED = [layout for layout in LAYOUTS if layout != "eager"]
+
+
+def build(layout="eager", seed=0):
+    torch.manual_seed(seed)
+    model = Net()
+    for path, wrapper in LAYOUTS[layout]:
+        model = wrap(model, path, wrapper)
+    return model
+
+
+def saved(layout="eager", seed=0):
+    return build(layout, seed).state_dict()
+
+
+def with_own_child(paths, clash):
+    """A model whose author called a child _orig_mod. It may share a name with it."""
+    child = nn.Sequential(OrderedDict(fc=nn.Linear(1, 1), only_child=nn.Linear(1, 1)))
+    members = {"_orig_mod": child, "fc" if clash else "other": nn.Linear(1, 1)}
+    model = nn.Sequential(OrderedDict(outer=nn.Sequential(OrderedDict(members))))
+    for path in paths:
+        model = wrap(model, path)
+    return model
+
+
+def output(model):
+    """Depends on every value in the model, and not on the code under test."""
+    with torch.compiler.set_stance("force_eager"), torch.no_grad():
+        return model(torch.arange(8.0).reshape(2, 4))
+
+
+@contextlib.contextmanager
+def no_warnings():
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        yield
+
+
+class CleanKeysTestCase(common_utils.TestCase):
+    if hasattr(common_utils, "HardwareClassification"):
+        hw_classification = common_utils.HardwareClassification.GENERIC
+
+    @functools.cached_property
+    def folder(self):
+        folder = tempfile.TemporaryDirectory()
+        self.addCleanup(folder.cleanup)
+        return folder.name
+
+    def assertSameState(self, actual, expected):
+        self.assertEqual(list(actual), list(expected))
+        self.assertEqual(dict(actual), dict(expected), atol=0, rtol=0)
+        self.assertEqual(
+            list(getattr(actual, "_metadata", {}).items()),
+            list(getattr(expected, "_metadata", {}).items()),
+        )
+
+    def assertHasWeightsOf(self, model, seed):
+        self.assertEqual(output(model), output(build(seed=seed)), atol=0, rtol=0)

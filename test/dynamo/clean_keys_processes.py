@@ -1,0 +1,128 @@
+"""Long-lived child processes that run a test's functions, as ranks or on stock torch."""
+
+import atexit
+import contextlib
+import functools
+import importlib
+import inspect
+import io
+import multiprocessing.connection
+import os
+import subprocess
+import sys
+import tempfile
+import traceback
+from datetime import timedelta
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+
+TIMEOUT = 300
+
+
+def stock_environment():
+    """Where no unpatched torch is on offer, the switch stands in for one."""
+    env = dict(os.environ)
+    if (path := env.get("PYTORCH_TEST_STOCK_PYTHONPATH")) is None:
+        return {**env, "TORCH_COMPILE_CLEAN_KEYS": "0"}
+    return {**env, "PYTHONPATH": path}
+
+
+def _send(connection, value):
+    torch.save(value, buffer := io.BytesIO())
+    connection.send_bytes(buffer.getvalue())
+
+
+def _receive(connection):
+    return torch.load(io.BytesIO(connection.recv_bytes()), weights_only=False)
+
+
+class Processes:
+    def __init__(self, count, env=None, backend=""):
+        self.count, self.env, self.backend = count, env, backend
+        self.connections, self.cleanup = [], contextlib.ExitStack()
+        atexit.register(self.cleanup.close)
+
+    def _start(self):
+        folder = self.cleanup.enter_context(tempfile.TemporaryDirectory())
+        for rank in range(self.count):
+            ours, theirs = multiprocessing.connection.Pipe()
+            words = [theirs.fileno(), self.backend, rank, self.count, folder]
+            command = [sys.executable, __file__, *map(str, words)]
+            process = subprocess.Popen(command, env=self.env, pass_fds=words[:1])
+            self.cleanup.enter_context(process)
+            self.cleanup.callback(process.kill)
+            theirs.close()
+            self.connections.append(self.cleanup.enter_context(ours))
+        self.cleanup.callback(self.connections.clear)
+
+    def run(self, function, *args):
+        """Call a module-level function in every process. Return the first's result."""
+        if not self.connections:
+            self._start()
+        path, results = Path(inspect.getfile(function)).absolute(), {}
+        try:
+            for connection in self.connections:
+                _send(connection, (str(path.parent), path.stem, function.__name__))
+                _send(connection, args)
+            while waiting := [c for c in self.connections if c not in results]:
+                if not (ready := multiprocessing.connection.wait(waiting, TIMEOUT)):
+                    raise TimeoutError(f"{function.__name__}{args} did not finish")
+                failure, results[ready[0]] = _receive(ready[0])
+                if failure:
+                    raise AssertionError(f"In a child process:\n{failure}")
+        except BaseException:
+            # A failure on one rank spoils the process group for later tests.
+            self.cleanup.close()
+            raise
+        return results[self.connections[0]]
+
+
+@functools.cache
+def ranks(backend="gloo"):
+    # NCCL needs a GPU for each rank.
+    count = min(2, torch.cuda.device_count()) if backend == "nccl" else 2
+    return Processes(count, None, backend)
+
+
+@functools.cache
+def stock_ranks():
+    return Processes(2, stock_environment(), "gloo")
+
+
+@functools.cache
+def stock():
+    return Processes(1, stock_environment())
+
+
+def _serve(descriptor, backend, rank, count, folder):
+    connection = multiprocessing.connection.Connection(int(descriptor))
+    torch.set_num_threads(1)
+    if backend == "nccl":
+        torch.cuda.set_device(int(rank))
+    if backend:
+        dist.init_process_group(
+            backend,
+            init_method=f"file://{folder}/store",
+            rank=int(rank),
+            world_size=int(count),
+            timeout=timedelta(seconds=TIMEOUT),
+        )
+    while True:
+        try:
+            parent, module, name = _receive(connection)
+        except EOFError:
+            return
+        try:
+            if parent not in sys.path:
+                sys.path.append(parent)
+            function = getattr(importlib.import_module(module), name)
+            _send(connection, (None, function(*_receive(connection))))
+        except BaseException:  # CheckpointException is not an Exception.
+            _send(connection, (traceback.format_exc(), None))
+
+
+if __name__ == "__main__":
+    _serve(*sys.argv[1:])

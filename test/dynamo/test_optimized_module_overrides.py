@@ -1,0 +1,231 @@
+# Owner(s): ["module: dynamo"]
+
+import os
+import sys
+from collections import OrderedDict
+
+import torch
+from torch import nn
+from torch.testing._internal.common_utils import (
+    instantiate_parametrized_tests,
+    parametrize,
+    run_tests,
+)
+
+
+sys.path.append(os.path.dirname(os.path.abspath(__file__)))
+from clean_keys_models import CleanKeysTestCase, compiled, Versioned
+
+
+class Overriding(Versioned):
+    def state_dict(self, *args, **kwargs):
+        return super().state_dict(*args, **kwargs)
+
+    def load_state_dict(self, weights, strict=True, assign=False):
+        return super().load_state_dict(dict(weights), strict, assign)
+
+
+def place(where):
+    """Return a model, the wrapper in it and the prefix of the wrapper's keys."""
+    wrapper = compiled(Overriding() if where == "override" else Versioned())
+    if where == "child":
+        return nn.Sequential(wrapper), wrapper, "0."
+    if where == "nested":
+        return type(wrapper)(wrapper, wrapper.dynamo_ctx), wrapper, ""
+    return wrapper, wrapper, ""
+
+
+everywhere = parametrize("where", ["root", "override", "child", "nested"])
+
+
+@instantiate_parametrized_tests
+class TestOverrides(CleanKeysTestCase):
+    @parametrize("on_class", [True, False])
+    @parametrize("hooks", [True, False])
+    def test_called_with_what_the_caller_passed(self, on_class, hooks):
+        calls, seen = [], []
+
+        def record(*args, **kwargs):
+            calls.append((args[on_class:], kwargs))
+            return {"custom": 1}
+
+        methods = {"state_dict": record, "load_state_dict": record}
+        inner = type("Inner", (nn.Identity,), methods if on_class else {})()
+        vars(inner).update({} if on_class else methods)
+        model = compiled(inner)
+        if hooks:
+            model.register_state_dict_pre_hook(lambda m, *_: seen.append(m))
+            model.register_state_dict_post_hook(lambda m, *_: seen.append(m))
+            model.register_load_state_dict_pre_hook(lambda m, *_: seen.append(m))
+            model.register_load_state_dict_post_hook(lambda m, *_: seen.append(m))
+        self.assertEqual(model.state_dict("ema", half=True), {"custom": 1})
+        other = {"_orig_mod.b": 2}
+        result = model.load_state_dict("ema", weights={"_orig_mod.a": 1}, other=other)
+        self.assertEqual(result, {"custom": 1})
+        self.assertEqual(
+            calls,
+            [
+                (("ema",), {"half": True}),
+                (("ema",), {"weights": {"a": 1}, "other": other}),
+            ],
+        )
+        self.assertEqual([m is model for m in seen], [True] * 4 * hooks)
+
+    def test_clean_dict_is_passed_on_as_it_is(self):
+        inner, state = nn.Identity(), {"a": 1}
+        inner.load_state_dict = lambda given: given
+        self.assertIs(compiled(inner).load_state_dict(state), state)
+
+    def test_post_hook_runs_once_if_an_override_loads_twice(self):
+        inner, seen = nn.Linear(1, 1), []
+        load = inner.load_state_dict
+        inner.load_state_dict = lambda state: [load(state), load(state)]
+        model = compiled(inner)
+        model.register_load_state_dict_post_hook(lambda *args: seen.append(args))
+        model.load_state_dict(nn.Linear(1, 1).state_dict())
+        self.assertEqual(len(seen), 1)
+
+    def test_post_hook_gets_the_keys_of_an_override_that_loads_a_child(self):
+        inner, seen = nn.Sequential(nn.Linear(1, 1)), []
+        inner.load_state_dict = inner[0].load_state_dict
+        model = compiled(inner)
+        model.register_load_state_dict_post_hook(lambda _, keys: seen.append(keys))
+        model.load_state_dict({"weight": torch.ones(1, 1)}, strict=False)
+        self.assertEqual(seen, [(["bias"], [])])
+
+    def test_post_hook_edits_the_destination_of_a_parent(self):
+        inner = nn.Linear(1, 1)
+        save = inner.state_dict
+        inner.state_dict = lambda **kwargs: dict(save(**kwargs))
+        model = nn.Sequential(compiled(inner))
+        model[0].register_state_dict_post_hook(lambda _, s, *args: s.update(added=1))
+        self.assertEqual(list(model.state_dict()), ["0.weight", "0.bias", "added"])
+
+
+@instantiate_parametrized_tests
+class TestHooksOnTheWrapper(CleanKeysTestCase):
+    @everywhere
+    @parametrize("keep_vars", [True, False])
+    def test_save_hooks(self, where, keep_vars):
+        (model, wrapper, prefix), calls = place(where), []
+        for name, module in (("wrapper", wrapper), ("inner", wrapper._orig_mod)):
+
+            def pre(m, *args, name=name, module=module):
+                calls.append((name, m is module, *args))
+
+            def post(m, state, *args, pre=pre):
+                pre(m, list(state), *args)
+
+            module.register_state_dict_pre_hook(pre)
+            module.register_state_dict_post_hook(post)
+        model.state_dict(**({"keep_vars": True} if keep_vars else {}))
+        before = (True, prefix, keep_vars)
+        after = (True, [f"{prefix}scale"], prefix, {"version": 3})
+        self.assertEqual(
+            calls,
+            [
+                ("wrapper", *before),
+                ("inner", *before),
+                ("inner", *after),
+                ("wrapper", *after),
+            ],
+        )
+
+    def test_save_hook_with_positional_arguments_and_no_metadata(self):
+        model, calls = compiled(Versioned()), []
+        model.register_state_dict_pre_hook(lambda _, *args: calls.append(args))
+        model.register_state_dict_post_hook(lambda _, s, *args: calls.append(args))
+        with self.assertWarnsRegex(FutureWarning, "Positional args"):
+            self.assertEqual(list(model.state_dict({}, "p.", True)), ["p.scale"])
+        self.assertEqual(calls, [("p.", True), ("p.", {"version": 3})])
+
+    @everywhere
+    def test_save_hook_can_write_metadata(self, where):
+        model, wrapper, prefix = place(where)
+        wrapper.register_state_dict_post_hook(lambda *args: args[3].update(note=1))
+        entry = model.state_dict()._metadata[prefix[:-1]]
+        self.assertEqual(entry, {"version": 3, "note": 1})
+
+    def test_what_hooks_return(self):
+        model = compiled(Versioned())
+        with model._register_state_dict_hook(lambda _, s, *args: {"keys": list(s)}):
+            self.assertEqual(model.state_dict(), {"keys": ["scale"]})
+        with model.register_state_dict_post_hook(lambda *args: {}):
+            with self.assertRaisesRegex(RuntimeError, "post-hook must return None"):
+                model.state_dict()
+        model.register_load_state_dict_post_hook(lambda *args: 1)
+        with self.assertRaisesRegex(AssertionError, "post-hook must return None"):
+            model.load_state_dict(model.state_dict())
+
+    @everywhere
+    @parametrize("assign", ["no", "keyword", "positional"])
+    def test_load_hooks(self, where, assign):
+        (model, wrapper, prefix), calls = place(where), []
+
+        def pre(module, state, prefix, metadata, *args):
+            calls.append(
+                (module is wrapper, list(state), prefix, dict(metadata), *args)
+            )
+
+        wrapper.register_load_state_dict_pre_hook(pre)
+        wrapper.register_load_state_dict_post_hook(
+            lambda module, keys: calls.append((module is wrapper, keys.missing_keys))
+        )
+        state = OrderedDict({f"{prefix}_orig_mod.scale": torch.ones(4)})
+        state._metadata = {f"{prefix}_orig_mod": {"version": 3}}
+        metadata = {"version": 3, "assign_to_params_buffers": True}
+        if assign == "no":
+            model.load_state_dict(state, True)
+            del metadata["assign_to_params_buffers"]
+        elif assign == "keyword":
+            model.load_state_dict(state, assign=True)
+        else:
+            model.load_state_dict(state, True, True)
+        first = (True, [f"{prefix}scale"], prefix, metadata, True, [], [], [])
+        self.assertEqual(calls, [first, (True, [])])
+        # This override drops _metadata, as it would on the eager twin.
+        self.assertEqual(wrapper.scale[0].item(), 100 if where == "override" else 1)
+
+    @parametrize("where", ["root", "child", "nested", "parent"])
+    def test_pre_hook_may_add_the_prefix(self, where):
+        model, wrapper, prefix = place("child" if where == "parent" else where)
+
+        def add_prefix(module, state, *args):
+            state[f"{prefix}_orig_mod.scale"] = state.pop(f"{prefix}scale")
+
+        hooked = model if where == "parent" else wrapper
+        hooked.register_load_state_dict_pre_hook(add_prefix)
+        state = Versioned().state_dict(prefix=prefix)
+        model.load_state_dict(state)
+        self.assertEqual(wrapper.scale, state[f"{prefix}scale"])
+
+    @everywhere
+    def test_post_hook_may_excuse_keys(self, where):
+        model, wrapper, prefix = place(where)
+        with self.assertRaisesRegex(RuntimeError, f'Missing key.*"{prefix}scale"'):
+            model.load_state_dict({})
+        self.assertFalse(wrapper._orig_mod._load_state_dict_post_hooks)
+        wrapper.register_load_state_dict_post_hook(lambda _, keys: keys[0].clear())
+        self.assertEqual(model.load_state_dict({}), ([], []))
+
+    @everywhere
+    def test_pre_hook_may_report(self, where):
+        model, wrapper, prefix = place(where)
+
+        def report(*args):
+            args[5].append("lost")
+            args[6].append("found")
+
+        wrapper.register_load_state_dict_pre_hook(report)
+        self.assertEqual(
+            model.load_state_dict({f"{prefix}x": 1}, strict=False),
+            (["lost", f"{prefix}scale"], ["found", f"{prefix}x"]),
+        )
+        wrapper.register_load_state_dict_pre_hook(lambda *args: args[7].append("Bad"))
+        message = r"loading state_dict for (Versioned|Overriding|Sequential):\n\tBad"
+        with self.assertRaisesRegex(RuntimeError, message):
+            model.load_state_dict({}, strict=False)
+
+
+if __name__ == "__main__":
+    run_tests()
