@@ -4,7 +4,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-import unidiff
+from unidiff.errors import UnidiffParseError
+from unidiff.patch import PatchSet
 
 from torch_passthrough.errors import PassthroughError
 
@@ -40,8 +41,8 @@ class Hunk:
 
 def parse_hunks(path: Path) -> list[Hunk]:
     try:
-        files = unidiff.PatchSet(path.read_text(encoding="utf-8-sig"))
-    except (unidiff.UnidiffParseError, UnicodeError) as error:
+        files = PatchSet(path.read_text(encoding="utf-8-sig"))
+    except (UnidiffParseError, UnicodeError) as error:
         raise PassthroughError(f"{path} is not a unified diff: {error}") from None
     hunks = [
         Hunk(

@@ -1,7 +1,6 @@
 """A folder that contains ``torch/``: finding it, and telling its state."""
 
 import enum
-import importlib.machinery
 import re
 import sys
 from pathlib import Path
@@ -26,8 +25,8 @@ class State(enum.Enum):
 def imported_root() -> Path:
     """The folder that ``import torch`` would use. It may be an overlay."""
     # A bare torch/ folder, like this project's own, is a namespace with no origin.
-    # Editable installs of torch are found by a later finder than the path's.
-    for finder in (importlib.machinery.PathFinder, *sys.meta_path):
+    # Unlike `import`, go on to the finders that editable installs of torch add.
+    for finder in sys.meta_path:
         spec = finder.find_spec("torch", None)
         if spec is not None and spec.origin:
             return Path(spec.origin).absolute().parent.parent
