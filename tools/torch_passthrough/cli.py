@@ -47,6 +47,17 @@ def _install(args: argparse.Namespace) -> int:
     return 0
 
 
+def _migrate(args: argparse.Namespace) -> int:
+    from torch_passthrough.migrate import commands
+
+    if args.check:
+        return commands.check(args.paths, _complain)
+    if len(args.paths) != (1 if args.in_place else 2):
+        args.parser.error("give SRC and DST, or --in-place and SRC")
+    (commands.convert_in_place if args.in_place else commands.convert)(*args.paths)
+    return 0
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="torch-passthrough",
@@ -86,6 +97,22 @@ def _parser() -> argparse.ArgumentParser:
             help="a folder that contains torch/: a checkout or a site-packages",
         )
         command.set_defaults(handler=_install)
+    migrate = add(
+        "migrate",
+        "remove _orig_mod from the keys of checkpoint files and folders",
+        "%(prog)s SRC DST\n       %(prog)s --in-place SRC\n       %(prog)s --check PATH...",
+    )
+    migrate.add_argument("paths", nargs="+", type=Path, help=argparse.SUPPRESS)
+    mode = migrate.add_mutually_exclusive_group()
+    mode.add_argument(
+        "--in-place", action="store_true", help="replace each file atomically"
+    )
+    mode.add_argument(
+        "--check",
+        action="store_true",
+        help="only list files with old keys; exit 0 for none, 1 for some, 2 for an error",
+    )
+    migrate.set_defaults(handler=_migrate)
     return parser
 
 
@@ -95,7 +122,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         status: int = args.handler(args)
     except (PassthroughError, OSError) as error:
         _complain(error)
-        return 1
+        return 2 if args.command == "migrate" else 1  # There, 1 means old keys.
     except KeyboardInterrupt:
         _complain("interrupted. Run the same command again to finish.")
         return 130

@@ -1,0 +1,1 @@
+"""``torch-passthrough migrate``. Nothing here imports torch or unpickles a file."""

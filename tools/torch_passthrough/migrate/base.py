@@ -1,0 +1,103 @@
+"""What the formats share: the key rule, the limits and the shape of a checkpoint."""
+
+import abc
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TypeVar
+
+from torch_passthrough.errors import PassthroughError
+from torch_passthrough.migrate.output import Writer
+
+
+MAX_HEADER_BYTES = 100_000_000  # The cap that the safetensors format sets.
+MAX_PICKLE_BYTES = 1 << 30
+MAX_NESTING = 1_000
+
+_OLD_SEGMENT = re.compile(r"(?<![^.])_orig_mod\.")
+T = TypeVar("T")
+
+
+def clean(key: str) -> str:
+    return _OLD_SEGMENT.sub("", key) if "_orig_mod." in key else key
+
+
+def clean_module_name(name: str) -> str:
+    """Unlike a key, a module's name can end in the segment."""
+    return clean(f"{name}.")[:-1]
+
+
+class BadFile(Exception):
+    """What is wrong with a file. ``reading`` adds the file's name."""
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except BadFile as error:
+        raise PassthroughError(f"{path}: {error}") from None
+    except RecursionError:
+        raise PassthroughError(f"{path}: its nesting is over the limit") from None
+
+
+def check_size(what: str, size: int, limit: int) -> None:
+    if size > limit:
+        raise BadFile(f"its {what} takes {size:,} bytes, over the limit of {limit:,}")
+
+
+def truncated(size: int, needed: int) -> BadFile:
+    return BadFile(f"it is truncated: it has {size:,} bytes and needs {needed:,}")
+
+
+def merging(
+    items: Iterable[tuple[str, T]], rename: Callable[[str], str] = clean
+) -> Iterator[list[tuple[str, T]]]:
+    """Yield each group of differently spelled names that would become one name."""
+    groups = defaultdict(list)
+    for item in items:
+        groups[rename(item[0])].append(item)
+    return (group for group in groups.values() if len({n for n, _ in group}) > 1)
+
+
+def conflict(first: str, second: str) -> BadFile:
+    return BadFile(
+        f"{first} and {second} would become one key, but their contents differ. "
+        "Remove the one that you do not want."
+    )
+
+
+def check_merges(
+    items: Iterable[tuple[str, T]],
+    contents: Callable[[T], object],
+    rename: Callable[[str], str] = clean,
+) -> None:
+    for (name, value), *others in merging(items, rename):
+        for other_name, other in others:
+            if contents(other) != contents(value):
+                raise conflict(repr(name), repr(other_name))
+
+
+class Checkpoint(abc.ABC):
+    """A file that can hold old keys. Making one reads names and no tensor data."""
+
+    path: Path
+    old_keys: list[str]
+    note = ""
+
+    @abc.abstractmethod
+    def convert(self) -> dict[Path, Writer]:
+        """Check that nothing would be lost. Return the files to write, in order."""
+
+
+class Shard(Checkpoint):
+    """A checkpoint that an index can point to."""
+
+    @abc.abstractmethod
+    def keys(self) -> list[str]: ...
+
+    @abc.abstractmethod
+    def contents(self, key: str) -> object:
+        """A value that is equal for two keys only if their contents are."""

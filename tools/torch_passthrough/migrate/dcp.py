@@ -1,0 +1,153 @@
+"""The ``.metadata`` of a ``dcp.save`` directory, and the objects that it points to.
+
+Data files are never rewritten. Objects that hold names go to one new file, and
+replacing ``.metadata`` then switches to it in a single step.
+"""
+
+import io
+import re
+from collections import defaultdict
+from dataclasses import dataclass
+from pathlib import Path
+
+from torch_passthrough.migrate.base import (
+    BadFile,
+    check_merges,
+    check_size,
+    Checkpoint,
+    clean,
+    MAX_PICKLE_BYTES,
+    reading,
+    truncated,
+)
+from torch_passthrough.migrate.output import literal, Output, Span, Writer
+from torch_passthrough.migrate.pickled_keys import fingerprint, holds_parameter_names
+from torch_passthrough.migrate.pickles import Node, Pickle
+from torch_passthrough.migrate.torch_file import ZipFile
+
+
+# Anything else comes from a plug-in, which may keep names where we do not look.
+_ALLOWED = re.compile(
+    r"torch\.distributed\.checkpoint\.(metadata|filesystem)\.\w+"
+    r"|torch\.(Size|serialization\._get_layout|bool|(b?float|q?u?int|complex|bits)\w+)"
+    r"|pathlib\.(_local\.)?\w*Path|collections\.OrderedDict"
+)
+
+
+@dataclass(frozen=True)
+class _Item:
+    """One entry of ``storage_data``: a chunk of a tensor, or a pickled object."""
+
+    fqn: Node
+    index: dict[str, Node]
+    info: dict[str, Node]
+    span: Span
+
+
+class DcpMetadata(Checkpoint):
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        check_size("pickle", path.stat().st_size, MAX_PICKLE_BYTES)
+        self._pickle = Pickle.parse(path.read_bytes())
+        for name in sorted(self._pickle.globals):
+            if not _ALLOWED.fullmatch(name):
+                raise BadFile(f"it refers to {name[:100]}, which DCP does not write")
+        fields = self._pickle.root.attributes()
+        if not {"state_dict_metadata", "storage_data"} <= fields.keys():
+            raise BadFile("it is not the metadata of a dcp.save directory")
+        self._entries = fields["state_dict_metadata"]
+        self._paths = fields.get("planner_data", Node("value"))
+        self._items = [self._item(*pair) for pair in fields["storage_data"].pairs]
+        self.data_files = self._check_data_files()
+        # A dict that really has the key "_orig_mod" keeps it, as in a torch.save file.
+        self._names = {key: clean(key) for key, _ in self._entries.entries()}
+        for key, parts in self._paths.entries():
+            if any(part.value == "_orig_mod" for part in parts.items):
+                self._names[key] = ".".join(clean(str(p.value)) for p in parts.items)
+        self._objects = self._objects_with_old_keys()
+        old = [key for key, name in self._names.items() if name != key]
+        inside = [key for file in self._objects.values() for key in file.old_keys]
+        self.old_keys = old + list(dict.fromkeys(inside))
+
+    def _item(self, key: Node, value: Node) -> _Item:
+        index, info = key.attributes(), value.attributes()
+        match {name: node.value for name, node in {**index, **info}.items()}:
+            case {
+                "fqn": str(),
+                "relative_path": str(name),
+                "offset": int(start),
+                "length": int(size),
+            } if min(start, size) >= 0 and "\0" not in name:
+                span = Span(self.path.parent / name, start, size)
+                return _Item(index["fqn"], index, info, span)
+        raise BadFile("its storage_data is damaged, or not FileSystemWriter's")
+
+    def _check_data_files(self) -> list[Path]:
+        ends: dict[Path, int] = defaultdict(int)
+        for span in (item.span for item in self._items):
+            ends[span.path] = max(ends[span.path], span.start + span.size)
+        for path, end in ends.items():
+            if not path.is_file():
+                raise BadFile(f"the shard {path} is missing")
+            with reading(path):
+                if (size := path.stat().st_size) < end:
+                    raise truncated(size, end)
+        return list(ends)
+
+    def _objects_with_old_keys(self) -> dict[int, ZipFile]:
+        pickled = {
+            key
+            for key, entry in self._entries.entries()
+            if str(entry.value).endswith(".BytesStorageMetadata")
+        }
+        found = {}
+        for i, item in enumerate(self._items):
+            if (key := item.fqn.value) not in pickled:
+                continue
+            if item.info.get("transform_descriptors", Node("value")).items:
+                if holds_parameter_names([key]):
+                    raise BadFile(f"{key!r} is compressed or encoded by an extension")
+                continue
+            with reading(item.span.path):
+                if (file := ZipFile(item.span, (key,))).old_keys:
+                    found[i] = file
+        return found
+
+    def _contents(self, key: str) -> object:
+        def value(node: Node | None) -> bytes:
+            return fingerprint(node, lambda _: b"") if node else b""
+
+        chunks = [item for item in self._items if item.fqn.value == key]
+        return value(dict(self._entries.entries())[key]), sorted(
+            (value(chunk.index.get("offset")), chunk.span.digest()) for chunk in chunks
+        )
+
+    def convert(self) -> dict[Path, Writer]:
+        keys = [(key, key) for key, _ in self._entries.entries()]
+        check_merges(keys, self._contents, self._names.__getitem__)
+        nodes = [key for key, _ in [*self._entries.pairs, *self._paths.pairs]]
+        values: dict[Node, str | int] = {
+            node: name
+            for node in nodes + [item.fqn for item in self._items]
+            if node.kind == "str"
+            and (name := self._names.get(node.value, node.value)) != node.value
+        }
+        for _, parts in self._paths.pairs:
+            for part in parts.items:
+                if part.kind == "str" and clean(part.value) != part.value:
+                    values[part] = clean(part.value)
+        name = f"{self.path.name.removesuffix('.metadata')}__migrated.distcp"
+        objects = io.BytesIO()
+        output = Output(objects, lambda _: None)
+        for i, file in self._objects.items():
+            info, start = self._items[i].info, output.position
+            with reading(file.path):
+                file.convert()[file.path](output)
+            values[info["relative_path"]] = name
+            values[info["offset"]] = start
+            values[info["length"]] = output.position - start
+        files = {self.path.with_name(name): objects.getvalue()} if self._objects else {}
+        if files.keys() & self.data_files:
+            raise BadFile(f"it already uses {name}, the name of the file to be added")
+        files[self.path] = self._pickle.edited(values)
+        return {path: literal(data) for path, data in files.items()}

@@ -1,0 +1,106 @@
+"""safetensors: eight bytes of length, a JSON header, then the data."""
+
+import json
+import struct
+from pathlib import Path
+from typing import Any
+
+from torch_passthrough.migrate.base import (
+    BadFile,
+    check_merges,
+    check_size,
+    clean,
+    MAX_HEADER_BYTES,
+    Shard,
+    truncated,
+)
+from torch_passthrough.migrate.json_files import clean_ties, parse
+from torch_passthrough.migrate.output import Output, Span, Writer
+
+
+class SafetensorsFile(Shard):
+    def __init__(self, path: Path) -> None:
+        self.path, size = path, path.stat().st_size
+        if size < 8:
+            raise truncated(size, 8)
+        (length,) = struct.unpack("<Q", Span(path, 0, 8).read())
+        check_size("header", length, MAX_HEADER_BYTES)
+        if 8 + length > size:
+            raise truncated(size, 8 + length)
+        header = parse("header", Span(path, 8, length).read())
+        if not isinstance(header, dict):
+            raise BadFile("its header is not a JSON object")
+        self._metadata = header.pop("__metadata__", None)
+        if not isinstance(self._metadata or {}, dict):
+            raise BadFile("its __metadata__ is not a JSON object")
+        self._tensors: dict[str, Any] = header
+        self._spans = {name: self._span(name, 8 + length) for name in header}
+        position = 8 + length
+        for name in self._in_file_order():
+            if self._spans[name].start != position:
+                raise BadFile(
+                    f"it is damaged: {name!r} is not where the last tensor ends"
+                )
+            position += self._spans[name].size
+        if position > size:
+            raise truncated(size, position)
+        if position < size:
+            raise BadFile(
+                f"it is damaged: {size - position:,} bytes follow its tensors"
+            )
+        self.old_keys = [k for k in [*header, *(self._metadata or {})] if clean(k) != k]
+
+    def _span(self, name: str, data_start: int) -> Span:
+        match self._tensors[name]:
+            case {"data_offsets": [int(start), int(end)]} if start <= end:
+                return Span(self.path, data_start + start, end - start)
+        raise BadFile(f"its header has no valid data_offsets for {name!r}")
+
+    def _in_file_order(self) -> list[str]:
+        return sorted(
+            self._spans, key=lambda n: (self._spans[n].start, self._spans[n].size)
+        )
+
+    def keys(self) -> list[str]:
+        ties = (self._metadata or {}).items()
+        tied = [
+            name for name, kept in ties if isinstance(kept, str) and kept in self._spans
+        ]
+        return [*self._tensors, *tied]
+
+    def contents(self, key: str) -> object:
+        name = key if key in self._tensors else self._metadata[key]
+        entry = self._tensors[name]
+        return entry.get("dtype"), entry.get("shape"), self._spans[name].digest()
+
+    def convert(self) -> dict[Path, Writer]:
+        check_merges([(key, key) for key in self.keys()], self.contents)
+        # The format allows no gaps, so data closes up over a merged duplicate.
+        kept = {clean(name): name for name in self._tensors}
+        if "__metadata__" in kept:
+            raise BadFile(f"{kept['__metadata__']!r} would become a reserved name")
+        offsets, position = {}, 0
+        spans: list[Span] = []
+        for name in self._in_file_order():
+            if kept[clean(name)] == name:
+                span = self._spans[name]
+                offsets[name] = [position, position := position + span.size]
+                if spans and spans[-1].start + spans[-1].size == span.start:
+                    last = spans.pop()
+                    span = Span(self.path, last.start, last.size + span.size)
+                spans.append(span)
+        header = {}
+        if self._metadata is not None:
+            header["__metadata__"] = clean_ties(self._metadata or {}, self._tensors)
+        for key, name in kept.items():
+            header[key] = {**self._tensors[name], "data_offsets": offsets[name]}
+        text = json.dumps(header, separators=(",", ":")).encode()
+        text += b" " * (-len(text) % 8)
+        check_size("converted header", len(text), MAX_HEADER_BYTES)
+
+        def write(output: Output) -> None:
+            output.write(struct.pack("<Q", len(text)) + text)
+            for span in spans:
+                output.copy(span)
+
+        return {self.path: write}

@@ -1,0 +1,183 @@
+"""Files written by ``torch.save``, in the zip format and the one before it."""
+
+import abc
+import functools
+import mmap
+from pathlib import Path
+
+from torch_passthrough.migrate.archive import read_records, Record, write_records
+from torch_passthrough.migrate.base import (
+    BadFile,
+    MAX_PICKLE_BYTES,
+    Shard,
+    truncated,
+)
+from torch_passthrough.migrate.output import Output, Span, Writer
+from torch_passthrough.migrate.pickled_keys import fingerprint, PickledKeys
+from torch_passthrough.migrate.pickles import Node, Pickle
+
+
+LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
+_ALIGNMENT = 64
+_MODULE_NOTE = "it holds a whole module, in which _orig_mod is a real attribute"
+_ELEMENT_SIZES = {
+    f"{name}Storage": size
+    for size, names in {
+        1: "Untyped Byte Char Bool QInt8 QUInt8 QUInt4x2 QUInt2x4",
+        2: "Half BFloat16 Short",
+        4: "Float Int QInt32",
+        8: "Double Long ComplexFloat",
+        16: "ComplexDouble",
+    }.items()
+    for name in names.split()
+}
+
+
+class _TorchFile(Shard):
+    @abc.abstractmethod
+    def _pickled(self) -> PickledKeys: ...
+
+    @abc.abstractmethod
+    def _storage(self, key: str) -> Span | None: ...
+
+    def _digest(self, node: Node) -> bytes:
+        key = str(node.items[2].value)
+        return span.digest() if (span := self._storage(key)) else ascii(key).encode()
+
+    def _scan(self) -> None:
+        self.old_keys = self._pickled().old_keys
+        self.note = _MODULE_NOTE if self._pickled().has_module else ""
+
+    def keys(self) -> list[str]:
+        return [key for key, _ in self._pickled().pickle.root.entries()]
+
+    def contents(self, key: str) -> object:
+        return fingerprint(
+            dict(self._pickled().pickle.root.entries())[key], self._digest
+        )
+
+
+class ZipFile(_TorchFile):
+    def __init__(self, span: Span, trail: tuple[str, ...] = ()) -> None:
+        self.path, self.old_keys, self._trail = span.path, [], trail
+        self._listing = read_records(span)
+        self._records = {r.name.partition("/")[2]: r for r in self._listing}
+        self._keys: PickledKeys | None = None
+        if "data.pkl" not in self._records:
+            raise BadFile("it is a zip archive, but has no data.pkl")
+        if "constants.pkl" in self._records:
+            self.note = f"{_MODULE_NOTE} (TorchScript)"
+            return
+        data = self._records["data.pkl"].read()
+        if b"_orig_mod" in data or b"OptimizedModule" in data:
+            self._scan()
+
+    def _pickled(self) -> PickledKeys:
+        if self._keys is None:
+            pickle = Pickle.parse(self._records["data.pkl"].read())
+            self._keys = PickledKeys(pickle, self._trail)
+        return self._keys
+
+    def _storage(self, key: str) -> Span | None:
+        record = self._records.get(f"data/{key}")
+        if record is None or not isinstance(record.stored, Span):
+            raise BadFile(f"it is damaged: the record data/{key} is missing")
+        return record.stored
+
+    def _alignment(self) -> int:
+        if (record := self._records.get(".storage_alignment")) is None:
+            return _ALIGNMENT
+        text = record.read()
+        if not (text.isdigit() and len(text) < 6 and 0 < int(text) <= 1 << 15):
+            raise BadFile(f"its storage alignment, {text[:20]!r}, is not supported")
+        return int(text)
+
+    def convert(self) -> dict[Path, Writer]:
+        old = self._records["data.pkl"]
+        new = Record.of(old.name, self._pickled().convert(self._digest))
+        records = [new if record is old else record for record in self._listing]
+        alignment = self._alignment()
+        return {self.path: lambda output: write_records(output, records, alignment)}
+
+
+class LegacyFile(_TorchFile):
+    """Five pickles (magic, version, system, object, storage keys), then storages."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, size = path, path.stat().st_size
+        length = min(size, MAX_PICKLE_BYTES)
+        with (
+            open(path, "rb") as file,
+            mmap.mmap(file.fileno(), length, access=mmap.ACCESS_READ) as view,
+        ):
+            try:
+                *head, main, order = (Pickle.read(view) for _ in range(5))
+            except BadFile:
+                if view.tell() < MAX_PICKLE_BYTES:
+                    raise
+                raise BadFile(
+                    f"its pickle is over the limit of {length:,} bytes"
+                ) from None
+            position = view.tell()
+        self._head = b"".join(pickle.data for pickle in head)
+        end = len(self._head) + len(main.data)
+        self._tail = Span(path, end, size - end)
+        self._keys = PickledKeys(main)
+        sizes = dict(
+            _storage_size(node) for node in main.persistent if _is_storage(node)
+        )
+        self._storages: dict[str, Span] = {}
+        for key in (str(node.value) for node in order.root.items):
+            if key not in sizes:
+                raise BadFile(f"it is damaged: nothing uses the storage {key[:40]!r}")
+            self._storages[key] = Span(path, position + 8, sizes[key])
+            position += 8 + sizes[key]
+        if position > size:
+            raise truncated(size, position)
+        self._has_more = position < size or sizes.keys() != self._storages.keys()
+        self._scan()
+
+    def _pickled(self) -> PickledKeys:
+        return self._keys
+
+    def _storage(self, key: str) -> Span | None:
+        return self._storages.get(key)
+
+    def convert(self) -> dict[Path, Writer]:
+        ids = self._keys.pickle.persistent
+        views = [node.items[5] for node in ids if _is_storage(node)]
+        plain = all(view.kind == "value" and view.value is None for view in views)
+        if self._has_more or len(views) < len(ids) or not plain:
+            # The zip format has no place for a module's source, or for what follows.
+            data = self._head + self._keys.convert(self._digest)
+            return {self.path: functools.partial(self._write_legacy, data)}
+        # Only the zip format can be memory-mapped. Its ids have no view field.
+        data = self._keys.convert(self._digest, {(v.start, v.end): b"" for v in views})
+        records = [
+            Record.of("archive/data.pkl", data),
+            Record.of("archive/byteorder", b"little"),
+            *(
+                Record(f"archive/data/{key}", span, span.size, None)
+                for key, span in self._storages.items()
+            ),
+            Record.of("archive/version", b"3\n"),
+        ]
+        return {self.path: lambda output: write_records(output, records, _ALIGNMENT)}
+
+    def _write_legacy(self, data: bytes, output: Output) -> None:
+        output.write(data)
+        output.copy(self._tail)
+
+
+def _is_storage(node: Node) -> bool:
+    return len(node.items) == 6 and node.items[0].value == "storage"
+
+
+def _storage_size(node: Node) -> tuple[str, int]:
+    _, kind, key, _, count, _ = (item.value for item in node.items)
+    size = _ELEMENT_SIZES.get(str(kind).rpartition(".")[2])
+    if size is None or not (isinstance(count, int) and 0 <= count < 1 << 63):
+        raise BadFile(f"it has a storage of unknown type or size ({str(kind)[:40]})")
+    if not (isinstance(key, str) and key.isalnum() and len(key) < 100):
+        raise BadFile("it is damaged: a storage has no valid key")
+    return key, size * count
