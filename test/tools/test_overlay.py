@@ -1,0 +1,198 @@
+import os
+import shutil
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+from tool_helpers import COMMAND, one_error, REPO, snapshot, spawn
+
+import torch_passthrough
+from torch_passthrough import overlay
+from torch_passthrough.patch import Patch
+from torch_passthrough.tree import Tree
+
+
+WHERE = [sys.executable, "-c", "import torch; print(torch.__file__)"]
+KEYS = "import torch; print(*torch.compile(torch.nn.PReLU(), backend='eager').state_dict())"
+
+
+@pytest.fixture
+def env(site, tmp_path):
+    """Makes ``site`` the installed torch."""
+    path = os.pathsep.join([str(site), str(REPO / "tools")])
+    return {"PYTHONPATH": path, "TORCH_PASSTHROUGH_CACHE": tmp_path / "cache"}
+
+
+def where(env):
+    result = spawn("run", "--", *WHERE, env=env)
+    assert (result.returncode, result.stderr) == (0, "")
+    return Path(result.stdout.strip()).parents[1]
+
+
+def test_real_torch_in_a_grandchild():
+    env = {"PYTHONPATH": os.environ["PYTORCH_TEST_STOCK_PYTHONPATH"]}
+    shell = f'{sys.executable} -c "{KEYS}"; exit 7'
+    result = spawn("run", "--", "sh", "-c", shell, env=env)
+    assert (result.returncode, result.stdout) == (7, "weight\n")
+
+
+def test_install_is_untouched(site, env):
+    before = snapshot(site)
+    code = "import torch, torch.version"
+    env["PYTHONDONTWRITEBYTECODE"] = ""
+    assert spawn("run", sys.executable, "-c", code, env=env).returncode == 0
+    assert snapshot(site) == before
+    assert b"_clean_keys" in (where(env) / "torch/nn/modules/module.py").read_bytes()
+
+
+def test_arguments_input_and_signals_pass_through(env):
+    result = spawn(
+        "run",
+        "--",
+        "sh",
+        "-c",
+        'cat; echo "$@"',
+        "sh",
+        "--",
+        "--help",
+        "a b",
+        env=env,
+        input="in ",
+    )
+    assert result.stdout == "in -- --help a b\n"
+    assert spawn("run", "--", "sh", "-c", "kill -PIPE $$", env=env).returncode == -13
+
+
+def test_command_that_cannot_start(env, tmp_path):
+    one_error(
+        spawn("run", "--", "no-such-command", env=env), "no-such-command", code=127
+    )
+    one_error(spawn("run", "--", tmp_path, env=env), "Permission denied", code=126)
+    assert "name a command" in spawn("run", "--", env=env).stderr
+
+
+def test_cached_until_torch_changes(site, env):
+    first = where(env)
+    (first / "mark").touch()
+    assert (where(env) / "mark").exists()
+    (site / "torch/nn/added.py").touch()
+    assert (where(env) / "torch/nn/added.py").exists()
+    with open(site / "torch/nn/modules/module.py", "a") as file:
+        file.write("# changed\n")
+    assert (where(env) / "torch/nn/modules/module.py").read_text().endswith("changed\n")
+
+
+def test_rebuilt_when_the_patch_changes(site, tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCH_PASSTHROUGH_CACHE", str(tmp_path / "cache"))
+    tree = Tree(site, Patch.load())
+    folders = [overlay.ensure(tree, {"torch/new.py": text}) for text in (b"1", b"2")]
+    assert [(folder / "torch/new.py").read_text() for folder in folders] == ["1", "2"]
+
+
+@pytest.mark.parametrize("name", ["torch/__init__.py", "torch/nn/_clean_keys.py"])
+def test_damaged_cache_is_rebuilt(env, name):
+    (where(env) / name).unlink()
+    assert (where(env) / name).exists()
+
+
+def test_ranks_that_start_at_once(env):
+    with ThreadPoolExecutor(8) as pool:
+        folders = set(pool.map(where, [env] * 8))
+    assert list(env["TORCH_PASSTHROUGH_CACHE"].iterdir()) == list(folders)
+
+
+def test_run_inside_run(env):
+    code = "import os; print(os.environ['PYTHONPATH'])"
+    result = spawn(
+        "run", "--", *COMMAND, "run", "--", sys.executable, "-c", code, env=env
+    )
+    assert result.stdout.strip() == f"{where(env)}{os.pathsep}{env['PYTHONPATH']}"
+    assert (
+        "as an overlay of"
+        in spawn("run", *COMMAND, "status", env=env, check=True).stdout
+    )
+
+
+@pytest.mark.parametrize("refused", [["symlink"], ["symlink", "link"]])
+def test_without_links(site, tmp_path, monkeypatch, refused):
+    def refuse(*args, **kwargs):
+        raise PermissionError("not allowed here")
+
+    monkeypatch.setenv("TORCH_PASSTHROUGH_CACHE", str(tmp_path / "cache"))
+    for name in refused:
+        monkeypatch.setattr(os, name, refuse)
+    before, tree = snapshot(site), Tree(site, Patch.load())
+    folder = overlay.ensure(tree, tree.patched())
+    assert (folder / "torch/lib/libtorch.so").read_text() == "binary"
+    assert Tree(folder, tree.patch).state.value == "patched"
+    assert snapshot(site) == before
+
+
+def test_stale_bytecode_of_patched_files_stays_out(site, env):
+    options = ["-q", "--invalidation-mode", "unchecked-hash"]
+    subprocess.run([sys.executable, "-m", "compileall", *options, site], check=True)
+    cached = {path.name.split(".")[0] for path in where(env).rglob("*.pyc")}
+    assert cached == {"__init__", "version"}
+
+
+def test_patched_torch_gets_no_overlay(site, env, cli):
+    cli("apply", "--target", site)
+    assert where(env) == site
+
+
+def test_half_patched_torch_gets_an_overlay(site, env, cli):
+    cli("apply", "--target", site)
+    (site / "torch/nn/_clean_keys.py").unlink()
+    assert Tree(where(env), Patch.load()).state.value == "patched"
+
+
+def test_misfit(site, env):
+    (site / "torch/nn/modules/module.py").write_text("")
+    one_error(
+        spawn("run", "--", "true", env=env), "does not fit torch/nn/modules/module.py"
+    )
+
+
+def test_missing_torch(tmp_path):
+    shutil.copytree(Path(sys.modules["unidiff"].__file__).parent, tmp_path / "unidiff")
+    env = {"PYTHONPATH": os.pathsep.join([str(tmp_path), str(REPO / "tools")])}
+    command = [sys.executable, "-S", "-m", "torch_passthrough"]
+    # The checkout's own torch/ is on the path, and is no torch.
+    result = spawn("run", "--", "true", command=command, env=env, cwd=REPO)
+    one_error(result, "torch is not installed")
+
+
+def test_unusable_cache(site, env):
+    env["TORCH_PASSTHROUGH_CACHE"] = site / "torch/version.py/cache"
+    one_error(spawn("run", "--", "true", env=env), "Set TORCH_PASSTHROUGH_CACHE")
+
+
+def test_activate(env):
+    code = (
+        "import subprocess, torch_passthrough as p; p.activate(); p.activate();"
+        f"import torch; print(torch.__file__, flush=True); subprocess.run({WHERE})"
+    )
+    result = spawn(code, command=[sys.executable, "-c"], env=env)
+    assert result.stdout.split() == [str(where(env) / "torch/__init__.py")] * 2
+
+
+def test_activate_after_import(env):
+    code = "import torch, torch_passthrough; torch_passthrough.activate()"
+    result = spawn(code, command=[sys.executable, "-c"], env=env)
+    assert "PassthroughError: an unpatched torch is already imported" in result.stderr
+    import torch
+
+    before = list(sys.path)
+    torch_passthrough.activate()
+    assert torch.nn._clean_keys.ENABLED and sys.path == before
+
+
+@pytest.mark.parametrize(
+    "words", [["--help"], ["--version"], ["status"], ["migrate", "--check", "."]]
+)
+def test_torch_is_not_imported(site, env, words):
+    (site / "torch/__init__.py").write_text("raise SystemExit('imported')")
+    result = spawn(*words, env=env, cwd=site)
+    assert result.stdout and not result.stderr
