@@ -26,6 +26,11 @@ WRAPPERS = ["ddp", "fsdp1", "fsdp1_flat", "fsdp2"]
 PLACEMENTS = ["outside", "inside", "blocks", "around_ac", "inside_ac"]
 check = unittest.TestCase()
 
+# Older versions of FSDP2 call these on the CPU too, where there is nothing to wait for.
+for _name in ("record_event", "wait_event"):
+    if not hasattr(torch.cpu.Stream, _name):
+        setattr(torch.cpu.Stream, _name, lambda *args: None)
+
 
 class Block(nn.Module):
     def __init__(self):

@@ -135,7 +135,11 @@ class TestOldCheckpoints(CleanKeysTestCase):
 
 @instantiate_parametrized_tests
 class TestKeyRules(CleanKeysTestCase):
-    @parametrize("name", ["my_orig_mod", "_orig_mod2", "__orig_mod", "a\0b"], repr)
+    @parametrize(
+        "name",
+        ["my_orig_mod", "_orig_mod2", "__orig_mod", "a\0b"],
+        lambda name: name.replace("\0", "_null_"),
+    )
     def test_only_whole_segments_are_dropped(self, name):
         model = nn.ModuleDict({name: nn.Linear(1, 1, bias=False)})
         for key in (f"{name}.weight", f"_orig_mod.{name}._orig_mod.weight"):
@@ -192,7 +196,7 @@ class TestKeyRules(CleanKeysTestCase):
         if old_is_later:
             self.assertExpectedInline(
                 str(caught[0].message),
-                """state_dict has different values for two spellings of a key, ('stem.bias', '_orig_mod.stem.bias'). Of each such pair (3 in all), the later entry is loaded.""",
+                """state_dict has different values for "stem.bias" and "_orig_mod.stem.bias", two spellings of one key. Of each such pair, the later entry is loaded.""",
             )
 
     def test_two_spellings_of_the_same_value(self):

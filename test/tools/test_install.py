@@ -171,12 +171,14 @@ def test_record_format_1(site, on_site):
     files = {
         "torch/a.py": {
             "original": "YSA9IDEK",
-            "original_sha256": "cb78bd8a17f7b751fe0d4663366dcbc257204033ef7ddd64b1f2969573b5b2e2",
+            "original_sha256": "cb78bd8a17f7b751fe0d4663366dcbc2"
+            "57204033ef7ddd64b1f2969573b5b2e2",
             "written": written,
         },
         "torch/b.py": {
             "original": None,
-            "original_sha256": "e3b0c44298fc1c149afbf4c8996fb92427ae41e4649b934ca495991b7852b855",
+            "original_sha256": "e3b0c44298fc1c149afbf4c8996fb924"
+            "27ae41e4649b934ca495991b7852b855",
             "written": written,
         },
     }

@@ -272,4 +272,5 @@ def test_data_after_a_legacy_file_is_kept(migrate, tmp_path):
         torch.save(tensors(), file, **LEGACY)
         pickle.dump("more", file)
     with open(migrate(tmp_path / "m.pt"), "rb") as file:
-        assert_same([torch.load(file), pickle.load(file)], [tensors(""), "more"])
+        assert_same(torch.load(file, weights_only=False), tensors(""))
+        assert pickle.load(file) == "more"

@@ -15,7 +15,7 @@ from torch_passthrough.tree import Tree
 
 
 WHERE = [sys.executable, "-c", "import torch; print(torch.__file__)"]
-KEYS = "import torch; print(*torch.compile(torch.nn.PReLU(), backend='eager').state_dict())"
+KEYS = "import torch; print(*torch.compiler.disable(torch.nn.PReLU()).state_dict())"
 
 
 @pytest.fixture

@@ -69,7 +69,7 @@ def snapshot(root):
 
 
 def one_error(result, *phrases, code=1):
-    """Check for one message with no traceback. Takes a process, or what `cli` returns."""
+    """Check a process, or what `cli` returns, for one message and no traceback."""
     if not isinstance(result, tuple):
         result = result.returncode, result.stdout + result.stderr
     assert result[0] == code, result[1]

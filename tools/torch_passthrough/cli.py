@@ -100,7 +100,9 @@ def _parser() -> argparse.ArgumentParser:
     migrate = add(
         "migrate",
         "remove _orig_mod from the keys of checkpoint files and folders",
-        "%(prog)s SRC DST\n       %(prog)s --in-place SRC\n       %(prog)s --check PATH...",
+        "%(prog)s SRC DST\n"
+        "       %(prog)s --in-place SRC\n"
+        "       %(prog)s --check PATH...",
     )
     migrate.add_argument("paths", nargs="+", type=Path, help=argparse.SUPPRESS)
     mode = migrate.add_mutually_exclusive_group()
@@ -110,7 +112,7 @@ def _parser() -> argparse.ArgumentParser:
     mode.add_argument(
         "--check",
         action="store_true",
-        help="only list files with old keys; exit 0 for none, 1 for some, 2 for an error",
+        help="list files with old keys; exit 0 for none, 1 for some, 2 for an error",
     )
     migrate.set_defaults(handler=_migrate)
     return parser

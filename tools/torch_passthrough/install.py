@@ -32,8 +32,8 @@ def _stage(path: Path, content: bytes, temporary: Path) -> None:
         file.flush()
         os.fsync(file.fileno())
     # A strict umask must not hide a new file from the install's other users.
-    like = path if path.exists() else path.with_name("__init__.py")
-    if like.exists():
+    models = [path, *(folder / "__init__.py" for folder in path.parents)]
+    if like := next((model for model in models if model.exists()), None):
         copy_access(like, temporary)
 
 

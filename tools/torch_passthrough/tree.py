@@ -118,7 +118,7 @@ class Tree:
         return {name: self.stock(name) for name in self.ours}
 
     def patched(self) -> dict[str, bytes | None]:
-        """What this release's patch makes of every file that it or ``apply`` touches."""
+        """What this release makes of every file that it or an earlier one touches."""
         return {**self.restored(), **self.patch.render(self.stock)}
 
     def warn_if_untested(self) -> None:

@@ -25,7 +25,7 @@ SEGMENT = "_orig_mod"
 OLD_SEGMENT = re.compile(rf"{SEGMENT}\.(?<![^.\0]{SEGMENT}\.)")
 
 
-class Wrapper:
+class Wrapper:  # Marks OptimizedModule, unless the switch is off.
     _modules: dict[str, Any]
 
 
@@ -119,15 +119,13 @@ def clean_state_dict(root: "torch.nn.Module", given: Any, prefix: str = "") -> A
     if metadata:
         entries = zip(names[len(given) :], paths)
         result._metadata = {name[:-1]: metadata[path] for name, path in entries}
-    if len(result) < len(given):
-        last = dict(zip(names, given))
-        pairs = [
-            (k, last[n]) for n, k in zip(names, given) if not _same(given[k], result[n])
-        ]
-        if pairs:
+    for name, key in zip(names, given) if len(result) < len(given) else ():
+        if not _same(given[key], result[name]):
+            later = dict(zip(names, given))[name]
             warnings.warn(
-                f"state_dict has different values for two spellings of a key, {pairs[0]}. "
-                f"Of each such pair ({len(pairs)} in all), the later entry is loaded.",
+                f'state_dict has different values for "{key}" and "{later}", two '
+                "spellings of one key. Of each such pair, the later entry is loaded.",
                 stacklevel=3,
             )
+            break
     return result

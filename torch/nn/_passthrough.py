@@ -33,9 +33,8 @@ def _post_load(wrapper: Module, missing: list[str], unexpected: list[str]) -> No
 class _PassThrough(Wrapper, Module):
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
         inner = self._modules[SEGMENT]
-        if not (
-            self._state_dict_pre_hooks or self._state_dict_hooks or self._parameters
-        ):
+        hooks = self._state_dict_pre_hooks or self._state_dict_hooks
+        if not (hooks or self._parameters):
             return inner.state_dict(*args, **kwargs)
         call = dict(zip(("destination", "prefix", "keep_vars"), args), **kwargs)
         prefix, keep_vars = call.get("prefix", ""), call.get("keep_vars", False)
@@ -94,7 +93,7 @@ class _PassThrough(Wrapper, Module):
         load(self._modules[SEGMENT], state, prefix)
         _post_load(self, *args[2:4])
 
-    def _load_from_state_dict(self, state: Any, prefix: str, *args: Any) -> None:  # type: ignore[override]
+    def _load_from_state_dict(self, state: Any, prefix: str, *args: Any) -> None:
         # Only loaders with a recursion of their own get here. They go on to add the
         # segment to the prefix, so that is where keys and versions have to be.
         _pre_load(self, state, prefix, *args)
@@ -122,7 +121,8 @@ class _PassThrough(Wrapper, Module):
     register_parameter = property(lambda self: self._orig_mod.register_parameter)
 
     def add_module(self, name: str, module: Module | None) -> None:
-        (super() if name == SEGMENT else self._orig_mod).add_module(name, module)
+        owner: Any = super() if name == SEGMENT else self._orig_mod
+        owner.add_module(name, module)
 
 
 WrapperBase: Any = _PassThrough if ENABLED else Module

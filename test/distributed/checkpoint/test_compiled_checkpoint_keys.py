@@ -193,9 +193,9 @@ class TestLoadPlan(CleanKeysTestCase):
         dcp.load(state, checkpoint_id=self.folder)
         self.assertEqual(state["model"], {"w": torch.ones(1), "_extra_state": {"a": 1}})
 
-    @parametrize("paths", [[""], ["outer"], ["outer._orig_mod"]], name_fn=repr)
-    def test_own_child_named_orig_mod(self, paths):
-        stock().run(write_with_own_child, paths, self.folder)
+    @parametrize("path", ["", "outer", "outer._orig_mod"])
+    def test_own_child_named_orig_mod(self, path):
+        stock().run(write_with_own_child, [path], self.folder)
         torch.manual_seed(0)
         expected, model = (with_own_child([], clash=True) for _ in range(2))
         dcp.load({"model": model}, checkpoint_id=self.folder)

@@ -144,7 +144,7 @@ def convert(source: Path, destination: Path) -> None:
 
 
 def _refuse_shared(survey: Survey, path: Path) -> None:
-    """A link to a file is itself replaced. A link to a folder would be written through."""
+    """A link to a file is replaced. A link to a folder would be written through."""
     folder, named = real(path.parent), Path(os.path.abspath(path.parent))
     in_hub = any(part.startswith("models--") for part in folder.parts)
     linked = not any(part.startswith("models--") for part in named.parts)
