@@ -1,6 +1,6 @@
 """Time saving and loading, as ratios from one run.
 
-    python tools/benchmarks/state_dict.py
+    python tools/benchmarks/bench_state_dict.py
 
 Run it with an unpatched torch installed; it builds the overlay itself. The two
 sides of a ratio take turns. The ratio is the median over those pairs.

@@ -1,0 +1,41 @@
+"""The version matrix. It downloads many gigabytes, so .ci/run leaves it out."""
+
+from pathlib import Path
+
+import nox
+
+
+nox.options.default_venv_backend = "uv|virtualenv"
+nox.options.reuse_existing_virtualenvs = True
+nox.options.sessions = ["fit", "tests", "series"]
+
+RELEASES = [f"2.{minor}" for minor in range(6, 17)]
+RUN = [("3.10", "2.6"), ("3.11", "2.13"), ("3.12", "2.16")]
+
+
+@nox.session(python="3.11")
+def fit(session: nox.Session) -> None:
+    """Check that the hunks fit every supported minor release."""
+    session.install("-e", ".")
+    for release in RELEASES:
+        folder = Path(session.cache_dir, f"torch-{release}")
+        if not (folder / "torch/__init__.py").exists():
+            session.install("--no-deps", "--target", str(folder), f"torch=={release}.*")
+        session.run("python", "tools/hunks.py", "check", str(folder))
+
+
+@nox.session
+@nox.parametrize(("python", "torch"), RUN, ids=[torch for _, torch in RUN])
+def tests(session: nox.Session, torch: str) -> None:
+    """Run everything but the ecosystem tests."""
+    session.install(f"torch=={torch}.*", "-e", ".[test]", "pip")
+    folders = session.posargs or ["test/dynamo", "test/distributed", "test/tools"]
+    session.run("pytest", "-q", "-n", "2", *folders)
+
+
+@nox.session(python="3.11")
+def series(session: nox.Session) -> None:
+    """Run every exported test after each commit of the upstream series."""
+    session.install("torch==2.16.*", "-e", ".[test]")
+    test = "test/tools/test_export.py::test_series"
+    session.run("pytest", "-qs", test, env={"SERIES_TESTS": "test"})

@@ -1,0 +1,150 @@
+"""Check that the tests bite: remove each hunk, and mutate each new file under torch/.
+
+    python tools/mutate.py [--jobs N] [--quick] [PATTERN]
+
+Prints each mutant that passes the upstream-bound tests, and exits 1 if there is one.
+PATTERN is a regular expression that picks mutants by their description.
+"""
+
+import argparse
+import ast
+import copy
+import os
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import NamedTuple
+
+from torch_passthrough.patch import Patch
+
+
+REPO = Path(__file__).resolve().parents[1]
+FLIPPED: dict[type[ast.cmpop], type[ast.cmpop]] = {
+    ast.Lt: ast.LtE,
+    ast.LtE: ast.Lt,
+    ast.Gt: ast.GtE,
+}
+# For each part of the patch, the tests most likely to fail come first.
+SINGLE = ["old_keys", "overrides", "state_dict", "names", "properties"]
+DYNAMO = [f"test/dynamo/test_optimized_module_{subject}.py" for subject in SINGLE]
+DISTRIBUTED = [
+    f"test/distributed/checkpoint/test_compiled_checkpoint{suffix}.py"
+    for suffix in ("_keys", "")
+]
+
+
+class Mutant(NamedTuple):
+    description: str
+    name: str
+    text: str | None
+
+
+def replacements(node: ast.AST) -> Iterator[ast.AST]:
+    """Drop a statement or an operand, fix a condition, or move a boundary."""
+    if (
+        isinstance(node, (ast.Continue, ast.Raise, ast.AugAssign))
+        or isinstance(node, ast.Expr)
+        and not isinstance(node.value, ast.Constant)
+        or isinstance(node, ast.Assign)
+        and not isinstance(node.targets[0], ast.Name)
+    ):
+        yield ast.Pass()
+    elif isinstance(node, (ast.If, ast.IfExp)):
+        for value in (True, False):
+            changed = copy.copy(node)
+            changed.test = ast.Constant(value)
+            yield changed
+    elif isinstance(node, ast.BoolOp):
+        for i in range(len(node.values)):
+            rest = node.values[:i] + node.values[i + 1 :]
+            yield rest[0] if len(rest) == 1 else ast.BoolOp(node.op, rest)
+    elif isinstance(node, ast.BinOp) and isinstance(node.op, ast.Sub):
+        yield node.left
+    elif isinstance(node, ast.Compare) and type(node.ops[0]) in FLIPPED:
+        yield ast.Compare(node.left, [FLIPPED[type(node.ops[0])]()], node.comparators)
+    elif isinstance(node, ast.Constant) and isinstance(node.value, bool):
+        yield ast.Constant(not node.value)
+
+
+class _Swap(ast.NodeTransformer):
+    def __init__(self, old: ast.AST, new: ast.AST) -> None:
+        self.old, self.new = old, new
+
+    def visit(self, node: ast.AST) -> ast.AST:
+        return self.new if node is self.old else self.generic_visit(node)
+
+
+def mutants() -> Iterator[Mutant]:
+    patch = Patch.load(REPO)
+    for name in patch.hunks:
+        text = (REPO / f"{name}.patch").read_text()
+        head, *hunks = re.split(r"^(?=@@ )", text, flags=re.M)
+        for hunk in hunks:
+            rest = "".join(other for other in hunks if other is not hunk)
+            line = next(x for x in hunk.splitlines() if x[0] == "+")[1:].strip()
+            yield Mutant(
+                f"hunk {name}: {line}", f"{name}.patch", rest and head + rest or None
+            )
+    for name, source in patch.new_files.items():
+        for i, node in enumerate(ast.walk(ast.parse(source))):
+            for j, _ in enumerate(replacements(node)):
+                target = list(ast.walk(tree := ast.parse(source)))[i]
+                new = list(replacements(target))[j]
+                before, after = (ast.unparse(n).split("\n")[0] for n in (target, new))
+                place = f"{name}:{getattr(node, 'lineno', 0)}"
+                text = ast.unparse(_Swap(target, new).visit(tree))
+                yield Mutant(f"code {place}: {before}  ->  {after}", name, text)
+
+
+def passes(mutant: Mutant | None, quick: bool) -> bool:
+    with tempfile.TemporaryDirectory() as scratch:
+        for folder in ("torch", "test", "tools"):
+            shutil.copytree(REPO / folder, Path(scratch, folder))
+        shutil.copy(REPO / "pyproject.toml", scratch)
+        tests = DYNAMO + DISTRIBUTED
+        if mutant:
+            if mutant.text is None:
+                Path(scratch, mutant.name).unlink()
+            else:
+                Path(scratch, mutant.name).write_text(mutant.text)
+            if "distributed" in mutant.name:
+                tests = DISTRIBUTED + DYNAMO
+            elif "_clean_keys" not in mutant.name:
+                tests = [*DYNAMO[1:4], *tests]
+        tests = [test for test in tests if not (quick and test == DISTRIBUTED[1])]
+        env = {**os.environ, "TORCH_PASSTHROUGH_CACHE": f"{scratch}/cache"}
+        command = [sys.executable, "-m", "pytest", "-xq", *dict.fromkeys(tests)]
+        return not subprocess.run(
+            command, cwd=scratch, env=env, capture_output=True
+        ).returncode
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("pattern", nargs="?", default="")
+    parser.add_argument("--jobs", type=int, default=2)
+    parser.add_argument("--quick", action="store_true", help="skip the two-rank matrix")
+    args = parser.parse_args()
+    chosen = [m for m in mutants() if re.search(args.pattern, m.description)]
+    with ThreadPoolExecutor(args.jobs) as pool:
+        results = pool.map(lambda m: passes(m, args.quick), [None, *chosen])
+        if not next(results):
+            pool.shutdown(cancel_futures=True)
+            sys.exit("The tests fail without any mutant.")
+        survivors = 0
+        for mutant, passed in zip(chosen, results):
+            survivors += passed
+            print("SURVIVED" if passed else "killed  ", mutant.description, flush=True)
+    print(f"{len(chosen) - survivors} of {len(chosen)} mutants killed")
+    return int(survivors > 0)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
