@@ -67,6 +67,11 @@ def behaviour():
         result.append([name for name, _ in model.named_modules()])
         for source in LAYOUTS:
             result.append(list(model.load_state_dict(saved(source), strict=False)))
+    model, state = build(), saved("root")
+    model.register_load_state_dict_pre_hook(
+        lambda _, given, *args: result.append(given._metadata is state._metadata)
+    )
+    model.load_state_dict(state, strict=False)
     try:
         torch.func.functional_call(build(), {"_orig_mod.stem.bias": torch.ones(4)})
     except (AttributeError, TypeError) as error:

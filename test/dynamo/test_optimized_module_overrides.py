@@ -71,6 +71,11 @@ class TestOverrides(CleanKeysTestCase):
         )
         self.assertEqual([m is model for m in seen], [True] * 4 * hooks)
 
+    def test_result_is_returned_as_it_is(self):
+        inner = nn.Identity()
+        inner.state_dict = lambda destination: {"filtered": 1}
+        self.assertEqual(compiled(inner).state_dict(destination={}), {"filtered": 1})
+
     def test_clean_dict_is_passed_on_as_it_is(self):
         inner, state = nn.Identity(), {"a": 1}
         inner.load_state_dict = lambda given: given
@@ -130,6 +135,11 @@ class TestHooksOnTheWrapper(CleanKeysTestCase):
                 ("wrapper", *after),
             ],
         )
+
+    def test_save_pre_hook_on_its_own(self):
+        model = compiled(Versioned())
+        model.register_state_dict_pre_hook(lambda m, *args: nn.init.ones_(m.scale))
+        self.assertEqual(model.state_dict(), {"scale": torch.ones(4)})
 
     def test_save_hook_with_positional_arguments_and_no_metadata(self):
         model, calls = compiled(Versioned()), []

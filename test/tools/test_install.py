@@ -107,11 +107,12 @@ def test_edited_file_is_kept(site, on_site, name, mode):
 
 
 @pytest.mark.parametrize("command", ["apply", "revert"])
-@pytest.mark.parametrize("upgraded", [True, False])
-def test_reinstalled_torch(site, on_site, tmp_path, command, upgraded):
+@pytest.mark.parametrize("change", [None, "commit", "version"])
+def test_reinstalled_torch(site, on_site, tmp_path, command, change):
     wheel = shutil.copytree(site, tmp_path / "wheel")
-    if upgraded:
+    if change == "version":
         (wheel / "torch/version.py").write_text("__version__ = '2.9.9'\n")
+    if change:
         (wheel / MODULE).write_bytes(b"# upgraded\n" + (wheel / MODULE).read_bytes())
     on_site("apply")
     shutil.copytree(wheel, site, dirs_exist_ok=True)

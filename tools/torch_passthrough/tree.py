@@ -76,17 +76,20 @@ class Tree:
 
     def _is_edited(self, name: str) -> bool:
         content, original = self.current[name], self.entries[name].original
-        if name in self.ours or content in (original, None):
+        if name in self.ours or content is None or content == original:
             return False
-        if original is None or content.count(b"_clean_keys"):
+        added = [n for n, entry in self.entries.items() if entry.original is None]
+        modules = [n.removesuffix(".py").replace("/", ".").encode() for n in added]
+        if name in added or any(module in content for module in modules):
             return True
-        # Our change is gone, so this may be the stock file of another torch.
+        # It imports nothing of ours, so it may be the stock file of another torch.
         if self.record and self.record.torch_version != self.version:
-            return self.patch.is_in(name, content) and name in self.patch.hunks
-        try:
-            return not apply_hunks(name, content, self.patch.hunks[name])
+            return False
+        try:  # A checkout keeps its version from one commit to the next.
+            apply_hunks(name, content, self.patch.hunks[name])
         except (PassthroughError, KeyError):
             return True
+        return False
 
     @property
     def state(self) -> State:

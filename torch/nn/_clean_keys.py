@@ -116,9 +116,8 @@ def clean_state_dict(root: "torch.nn.Module", given: Any, prefix: str = "") -> A
     paths = sorted(metadata, key=len)
     names = clean_names(root, [*given, *[f"{path}." for path in paths]], prefix)
     result: Any = OrderedDict(zip(names, given.values()))
-    if metadata:
-        entries = zip(names[len(given) :], paths)
-        result._metadata = {name[:-1]: metadata[path] for name, path in entries}
+    entries = zip(names[len(given) :], paths)
+    result._metadata = {name[:-1]: metadata[path] for name, path in entries}
     for name, key in zip(names, given) if len(result) < len(given) else ():
         if not _same(given[key], result[name]):
             later = dict(zip(names, given))[name]

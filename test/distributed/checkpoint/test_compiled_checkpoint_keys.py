@@ -127,6 +127,8 @@ class TestStateDictApi(CleanKeysTestCase):
         model = build("nested")
         for name in ("blocks.0.fc.bias", "_orig_mod.blocks.0._orig_mod.fc.bias"):
             self.assertEqual(_get_fqns(model, name), {"blocks.0.fc.bias"})
+        own = "outer._orig_mod.fc.bias"
+        self.assertEqual(_get_fqns(with_own_child(["outer"], clash=True), own), {own})
 
     @parametrize("wrapper", ["ddp", "fsdp1", "fsdp2"])
     def test_own_child_named_orig_mod(self, wrapper):
