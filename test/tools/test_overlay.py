@@ -130,11 +130,16 @@ def test_without_links(site, tmp_path, monkeypatch, refused):
     assert snapshot(site) == before
 
 
-def test_stale_bytecode_of_patched_files_stays_out(site, env):
+def test_patched_files_get_bytecode_of_their_own(site, env):
     options = ["-q", "--invalidation-mode", "unchecked-hash"]
     subprocess.run([sys.executable, "-m", "compileall", *options, site], check=True)
-    cached = {path.name.split(".")[0] for path in where(env).rglob("*.pyc")}
-    assert cached == {"__init__", "version"}
+    before = snapshot(site)
+    folder = where({**env, "PYTHONDONTWRITEBYTECODE": "1"})
+    linked = {p.name.split(".")[0] for p in folder.rglob("*.pyc") if p.is_symlink()}
+    assert linked == {"__init__", "version"}
+    (cached,) = folder.glob("torch/nn/modules/__pycache__/module.*.pyc")
+    assert b"_clean_keys" in cached.read_bytes()
+    assert snapshot(site) == before
 
 
 def test_patched_torch_gets_no_overlay(site, env, cli):

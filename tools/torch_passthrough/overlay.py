@@ -5,7 +5,6 @@ import importlib
 import os
 import shutil
 import sys
-import tempfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
@@ -30,7 +29,7 @@ def cache_folder() -> Path:
 
 def _walk(root: Path, folder: str, bytecode: bool) -> Iterator[tuple[str, str]]:
     """Yield the name and path of everything that gets a link."""
-    with os.scandir(root / folder) as entries:
+    with os.scandir(f"{root}/{folder}") as entries:
         listing = sorted(entries, key=lambda entry: entry.name)
     for entry in listing:
         name = f"{folder}/{entry.name}"
@@ -70,6 +69,8 @@ def _mirror(source: str, target: Path) -> None:
 
 
 def _build(root: Path, files: Mapping[str, bytes | None], folder: Path) -> None:
+    import py_compile
+
     # Files are linked one by one, so that Python writes no bytecode into the install.
     for name, path in _walk(root, "torch", bytecode=True):
         parent, _, cached = name.partition("__pycache__/")
@@ -82,6 +83,8 @@ def _build(root: Path, files: Mapping[str, bytes | None], folder: Path) -> None:
         if content is not None:
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             (folder / name).write_bytes(content)
+            # Under PYTHONDONTWRITEBYTECODE, every import would compile it again.
+            py_compile.compile(str(folder / name), quiet=2)
     (folder / OVERLAY_MARKER).write_bytes(str(root).encode())
 
 
@@ -104,6 +107,8 @@ def ensure(tree: Tree, files: Mapping[str, bytes | None]) -> Path:
     folder = cache / _fingerprint(tree.root, files)
     if _is_whole(folder, files):
         return folder
+    import tempfile  # Not at the top, as a cached `run` has to be quick.
+
     try:
         cache.mkdir(parents=True, exist_ok=True)
         with locked(cache), tempfile.TemporaryDirectory(dir=cache) as scratch:

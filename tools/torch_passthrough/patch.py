@@ -1,8 +1,9 @@
 """The patch: new files, and hunks that are placed by their text alone."""
 
+import contextlib
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from unidiff.errors import UnidiffParseError
 from unidiff.patch import PatchSet
@@ -21,20 +22,18 @@ def data_root() -> Path:
 
 def find(lines: Sequence[str], block: Sequence[str]) -> list[int]:
     """Every index at which ``block`` stands in ``lines``."""
-    first, wanted = block[0], list(block)
-    return [
-        i
-        for i, line in enumerate(lines)
-        if line == first and list(lines[i : i + len(wanted)]) == wanted
-    ]
+    starts = [-1]
+    with contextlib.suppress(ValueError):  # A loop over the lines would slow `run`.
+        while True:
+            starts.append(lines.index(block[0], starts[-1] + 1))
+    return [i for i in starts[1:] if list(lines[i : i + len(block)]) == list(block)]
 
 
 def split_lines(content: bytes) -> list[str]:
     return content.decode(errors="surrogateescape").replace("\r\n", "\n").split("\n")
 
 
-@dataclass(frozen=True)
-class Hunk:
+class Hunk(NamedTuple):  # Importing dataclasses would slow `run`.
     before: tuple[str, ...]
     after: tuple[str, ...]
 
@@ -87,8 +86,7 @@ def apply_hunks(name: str, content: bytes, hunks: Sequence[Hunk]) -> bytes:
     return newline.join(lines).encode(errors="surrogateescape")
 
 
-@dataclass(frozen=True)
-class Patch:
+class Patch(NamedTuple):
     """Both mappings are keyed by upstream path, such as ``torch/nn/x.py``."""
 
     new_files: dict[str, bytes]

@@ -3,8 +3,8 @@
 import base64
 import hashlib
 import json
-from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
+from typing import NamedTuple
 
 from torch_passthrough.errors import PassthroughError
 from torch_passthrough.files import read_if_present
@@ -18,16 +18,14 @@ def digest(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()
 
 
-@dataclass(frozen=True)
-class Entry:
+class Entry(NamedTuple):
     original: bytes | None
     """The stock file, or None for a file that the patch adds."""
     written: list[str]
     """Digests of what ``apply`` wrote, the newest last."""
 
 
-@dataclass(frozen=True)
-class Record:
+class Record(NamedTuple):
     release: str
     torch_version: str
     files: dict[str, Entry]
