@@ -2,13 +2,14 @@
 
     python tools/benchmarks/bench_migrate.py [--folder DIR] [--huge]
 
-Every side ends with a flush to disk. Each runs in a new process, and is timed after
-its imports. The source is in the page cache. Figures are medians.
+Every side ends by flushing the file and its folder. Each runs in a new process, and
+is timed after its imports. The source is in the page cache. Figures are medians.
 """
 
 import argparse
 import contextlib
 import io
+import itertools
 import os
 import shutil
 import statistics
@@ -19,6 +20,8 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+
+from torch_passthrough.files import sync_folder
 
 
 FORMATS = ["zip", "legacy", "safetensors"]
@@ -71,6 +74,7 @@ def child(method: str, source: Path) -> None:
         action(source, target)
     with open(target, "rb+") as file:
         os.fsync(file.fileno())
+    sync_folder(target.parent)
     seconds = time.perf_counter() - start
     target.unlink()
     os.sync()
@@ -90,9 +94,11 @@ def compare(path: Path, megabytes: int, rounds: int) -> None:
     _, floor = measure("migrate", path)
     make(path, megabytes)
     os.sync()
+    # A disk's speed depends on what it did last, so the order changes each round.
+    orders = itertools.cycle(itertools.permutations(["copy", "migrate", "script"]))
     runs = [
-        {method: measure(method, path) for method in ("copy", "migrate", "script")}
-        for _ in range(rounds)
+        {method: measure(method, path) for method in order}
+        for order in itertools.islice(orders, rounds)
     ]
     copy, script = (
         statistics.median(run["migrate"][0] / run[other][0] for run in runs)
@@ -134,7 +140,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--folder", help="a folder on the disk to measure")
     parser.add_argument("--megabytes", type=int, nargs="+", default=[200, 2000])
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=12)
     parser.add_argument(
         "--huge", action="store_true", help="only check files over 4 GiB"
     )

@@ -18,14 +18,18 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch_passthrough import overlay
+from torch_passthrough.tree import installed_root
 
 
 Timer = Callable[[], float]
 KEYS_PER_BLOCK = 10
 
 
-def build(keys: int, layout: str = "eager") -> Any:
-    """A model of tiny blocks, in stages of ten.
+def build(keys: int, layout: str = "eager") -> tuple[Any, Any]:
+    """A model of tiny blocks, in stages of ten, and its eager twin.
+
+    The two share their layers, since where those lie in memory moves a time by
+    several percent.
 
     Loading filters all of a parent's keys once for each child. With one long list
     of blocks, that quadratic cost would hide ours.
@@ -33,18 +37,20 @@ def build(keys: int, layout: str = "eager") -> Any:
     import torch
     from torch import nn
 
-    def block() -> Any:
-        layers = nn.Sequential(*(nn.Linear(2, 2) for _ in range(KEYS_PER_BLOCK // 2)))
-        return torch.compile(layers, backend="eager") if layout == "blocks" else layers
-
-    modules = [block() for _ in range(keys // KEYS_PER_BLOCK)]
-    while len(modules) > 1:
-        modules = [
+    def stack(modules: list[Any]) -> Any:
+        stages = [
             nn.Sequential(*modules[i : i + 10]) for i in range(0, len(modules), 10)
         ]
-    return (
-        torch.compile(modules[0], backend="eager") if layout == "root" else modules[0]
-    )
+        return stack(stages) if len(stages) > 1 else stages[0]
+
+    blocks = [
+        nn.Sequential(*(nn.Linear(2, 2) for _ in range(KEYS_PER_BLOCK // 2)))
+        for _ in range(keys // KEYS_PER_BLOCK)
+    ]
+    twin = stack(blocks)
+    if layout == "blocks":
+        return stack([torch.compile(b, backend="eager") for b in blocks]), twin
+    return torch.compile(twin, backend="eager") if layout == "root" else twin, twin
 
 
 def timer(function: Callable[..., object], *args: object) -> Timer:
@@ -64,27 +70,24 @@ def ratio(ours: Timer, reference: Timer, rounds: int) -> float:
     return statistics.median(pairs[1:])
 
 
-def serve(case: str, keys: int) -> None:
-    """Time ``case`` once for each line read."""
+def serve(keys: int) -> None:
+    """Time compiled forward passes, once for each line read."""
     import torch
 
-    model = build(keys)
-    if case == "load":
-        run = timer(model.load_state_dict, build(keys).state_dict())
-    else:
-        # Compiling thousands of layers takes minutes and would hide the wrapper.
-        first = next(m for m in model.modules() if isinstance(m, torch.nn.Linear))
-        model.forward = lambda x: first(x)
-        compiled, x = torch.compile(model, backend="eager"), torch.ones(2)
-        run = timer(lambda: [compiled(x).shape for _ in range(200)])
+    model, _ = build(keys)
+    # Compiling thousands of layers takes minutes and would hide the wrapper.
+    first = next(m for m in model.modules() if isinstance(m, torch.nn.Linear))
+    model.forward = lambda x: first(x)
+    compiled, x = torch.compile(model, backend="eager"), torch.ones(2)
+    run = timer(lambda: [compiled(x).shape for _ in range(200)])
     gc.disable()
     for _ in sys.stdin:
         print(run(), flush=True)
 
 
 @contextlib.contextmanager
-def worker(env: dict[str, str], case: str, keys: int) -> Iterator[Timer]:
-    command = [sys.executable, __file__, "--serve", case, "--keys", str(keys)]
+def worker(env: dict[str, str], keys: int) -> Iterator[Timer]:
+    command = [sys.executable, __file__, "--serve", "--keys", str(keys)]
     pipe = subprocess.PIPE
     with subprocess.Popen(command, env=env, stdin=pipe, stdout=pipe) as process:
         streams: Any = process
@@ -114,8 +117,8 @@ def load_stripped(model: Any, old: dict[str, Any]) -> None:
 
 def against_twin(keys: int, rounds: int) -> Iterator[tuple[str, float, float]]:
     for layout, limit, old_limit in (("root", 1.05, 1.15), ("blocks", 1.15, 1.25)):
-        twin, model = build(keys), build(keys, layout)
-        clean, old = build(keys).state_dict(), old_checkpoint(build(keys, layout))
+        (model, twin), (source, _) = build(keys, layout), build(keys, layout)
+        clean, old = source.state_dict(), old_checkpoint(source)
         gc.collect()
         save = ratio(timer(model.state_dict), timer(twin.state_dict), rounds)
         yield f"save, {layout} compiled / eager twin", save, limit
@@ -136,13 +139,23 @@ def against_twin(keys: int, rounds: int) -> Iterator[tuple[str, float, float]]:
         )
 
 
-def against_stock(
-    patched: dict[str, str], stock: dict[str, str], case: str, keys: int, rounds: int
+def load_against_stock(keys: int, rounds: int) -> float:
+    """Run stock's method in this process, on the same model."""
+    file = installed_root() / "torch/nn/modules/module.py"
+    stock: dict[str, Any] = {"__name__": "stock", "__package__": "torch.nn.modules"}
+    exec(compile(file.read_bytes(), file, "exec"), stock)
+    model, state = build(keys)[0], build(keys)[0].state_dict()
+    theirs = timer(stock["Module"].load_state_dict, model, state)
+    return ratio(timer(model.load_state_dict, state), theirs, rounds)
+
+
+def forward_against_stock(
+    patched: dict[str, str], stock: dict[str, str], keys: int, rounds: int
 ) -> float:
     # One process can be a few percent faster than its double, so use several.
     results = []
     for _ in range(5):
-        with worker(patched, case, keys) as ours, worker(stock, case, keys) as theirs:
+        with worker(patched, keys) as ours, worker(stock, keys) as theirs:
             results.append(ratio(ours, theirs, rounds // 2))
     return statistics.median(results)
 
@@ -157,10 +170,10 @@ def main() -> None:
     parser.add_argument("--keys", type=int, nargs="+", default=[1_000, 10_000])
     parser.add_argument("--rounds", type=int, default=60)
     parser.add_argument("--twin-only", action="store_true", help="skip stock torch")
-    parser.add_argument("--serve", help=argparse.SUPPRESS)
+    parser.add_argument("--serve", action="store_true", help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.serve:
-        serve(args.serve, args.keys[0])
+        serve(args.keys[0])
         return
     if (folder := overlay.for_installed_torch()) is None:
         sys.exit(
@@ -177,9 +190,9 @@ def main() -> None:
     if args.twin_only:
         return
     for keys in args.keys:
-        for case, name in (("load", "eager load"), ("forward", "compiled forward")):
-            value = against_stock(patched, stock, case, keys, args.rounds)
-            report(f"{name} / stock", keys, value, 1.02)
+        report("eager load / stock", keys, load_against_stock(keys, args.rounds), 1.02)
+        value = forward_against_stock(patched, stock, keys, args.rounds)
+        report("compiled forward / stock", keys, value, 1.02)
 
     def run(env: dict[str, str], *words: str) -> None:
         subprocess.run([sys.executable, *words], env=env, check=True)
