@@ -1,8 +1,10 @@
 """The series, on a git repository made from the installed wheel's Python files."""
 
+import json
 import os
 import shutil
 import sys
+from collections import Counter
 
 import pytest
 from tool_helpers import REPO, snapshot, spawn, STOCK
@@ -92,20 +94,17 @@ def test_hunks_add_no_lint(site, cli):
     def findings():
         config = ["--config", REPO / "tools/upstream_ruff.toml", "--no-cache"]
         ruff = [sys.executable, "-m", "ruff"]
-        check = spawn(
-            "check", *config, "--statistics", *STOCK.patch.hunks, command=ruff, cwd=site
-        )
-        diff = spawn(
-            "format", *config, "--diff", *STOCK.patch.hunks, command=ruff, cwd=site
-        )
+        words = [*config, *STOCK.patch.hunks]
+        check = spawn("check", "--output-format=json", *words, command=ruff, cwd=site)
+        diff = spawn("format", "--diff", *words, command=ruff, cwd=site)
         assert max(check.returncode, diff.returncode) < 2
-        return check.stdout, [
-            line for line in diff.stdout.splitlines() if line[:1] in ("+", "-")
-        ]
+        rules = [(item["filename"], item["code"]) for item in json.loads(check.stdout)]
+        lines = [line for line in diff.stdout.splitlines() if line[:1] in ("+", "-")]
+        return Counter(rules + lines)
 
     before = findings()
     cli("apply", "--target", site)
-    assert findings() == before
+    assert not findings() - before
 
 
 def test_refusals(site, tmp_path):

@@ -47,6 +47,7 @@ from clean_keys_parallel import (
     check_transfers,
     output,
     PLACEMENTS,
+    shard,
     state_dict_type,
     step,
     WRAPPERS,
@@ -156,6 +157,13 @@ def resume_run(wrapper, placement, compile, partial, folder):
         else:
             set_optimizer_state_dict(model, optimizer, state["optim"])
     return output(model), next_output(model, optimizer)
+
+
+def fsdp2_divisor():
+    """What FSDP2 divides the ranks' summed gradients by. On gloo, it once did not."""
+    layer = shard(torch.nn.Linear(1, 2), "fsdp2")
+    layer(torch.ones(1)).sum().backward()
+    return dist.get_world_size() / layer.bias.grad.full_tensor()[0].item()
 
 
 def write_fsdp1_run(wrapper, placement):
@@ -269,8 +277,10 @@ class TestOldRuns(CleanKeysTestCase):
         )
         self.assertEqual(output(model), expected[0])
         # One process has to see the batches of both ranks.
+        divisor = stock_ranks().run(fsdp2_divisor) if wrapper == "fsdp2" else 2
         with torch.compiler.set_stance("force_eager"):
-            (sum(model(batch() + r).square().sum() for r in (0, 1)) / 2).backward()
+            loss = sum(model(batch() + r).square().sum() for r in (0, 1))
+            (loss / divisor).backward()
         optimizer.step()
         self.assertEqual(output(model), expected[1])
 

@@ -74,6 +74,8 @@ def checkpointed(seed, compile=True):
 
 def trained(seed, compile=True):
     model = checkpointed(seed, compile)
+    if torch.__version__ < "2.7":  # It cannot load flattened state for tied weights.
+        model.head.weight = nn.Parameter(torch.rand(4, 4))
     optimizer = torch.optim.Adam(model.parameters(), lr=0.1 / (seed + 1))
     for parameter in model.parameters():
         parameter.grad = torch.rand_like(parameter)
