@@ -30,9 +30,11 @@ import sys
 import unittest
 
 
-os.environ.setdefault("TORCH_COMPILE_CLEAN_KEYS", "1")
-if "torch" in sys.modules and not sys.modules["torch.nn._clean_keys"].ENABLED:
-    raise unittest.SkipTest("needs TORCH_COMPILE_CLEAN_KEYS=1")
+# Child processes that write old checkpoints import this file with the switch at 0.
+if "TORCH_COMPILE_CLEAN_KEYS" not in os.environ:
+    if "torch" in sys.modules:
+        raise unittest.SkipTest("needs TORCH_COMPILE_CLEAN_KEYS=1")
+    os.environ["TORCH_COMPILE_CLEAN_KEYS"] = "1"
 
 """
 

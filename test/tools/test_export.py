@@ -17,7 +17,7 @@ IDENTITY = {
 }
 # `nox -s series` runs every exported test after each commit. This is a quick share.
 SELECTION = os.environ.get(
-    "SERIES_TESTS", "test_keys or test_old_keys_load_without_dynamo"
+    "SERIES_TESTS", "test_keys or test_old_keys_load_without_dynamo or pickled_module"
 )
 
 
