@@ -1,6 +1,5 @@
 """The patch: new files, and hunks that are placed by their text alone."""
 
-import contextlib
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -22,11 +21,12 @@ def data_root() -> Path:
 
 def find(lines: Sequence[str], block: Sequence[str]) -> list[int]:
     """Every index at which ``block`` stands in ``lines``."""
-    starts = [-1]
-    with contextlib.suppress(ValueError):  # A loop over the lines would slow `run`.
-        while True:
-            starts.append(lines.index(block[0], starts[-1] + 1))
-    return [i for i in starts[1:] if list(lines[i : i + len(block)]) == list(block)]
+    first, wanted = block[0], list(block)
+    return [
+        i
+        for i, line in enumerate(lines)
+        if line == first and list(lines[i : i + len(wanted)]) == wanted
+    ]
 
 
 def split_lines(content: bytes) -> list[str]:
