@@ -72,9 +72,9 @@ def checkpointed(seed, compile=True):
     return wrap(model, "blocks.0", checkpoint_wrapper)
 
 
-def trained(seed, compile=True):
+def trained(seed, flatten, compile=True):
     model = checkpointed(seed, compile)
-    if torch.__version__ < "2.7":  # It cannot load flattened state for tied weights.
+    if flatten and torch.__version__ < "2.7":  # It cannot unflatten tied weights.
         model.head.weight = nn.Parameter(torch.rand(4, 4))
     optimizer = torch.optim.Adam(model.parameters(), lr=0.1 / (seed + 1))
     for parameter in model.parameters():
@@ -85,7 +85,7 @@ def trained(seed, compile=True):
 
 def optimizer_state(flatten):
     options = StateDictOptions(flatten_optimizer_state_dict=flatten)
-    return get_optimizer_state_dict(*trained(0), options=options)
+    return get_optimizer_state_dict(*trained(0, flatten), options=options)
 
 
 def check_own_child_under(wrapper):
@@ -141,10 +141,10 @@ class TestStateDictApi(CleanKeysTestCase):
     def test_optimizer_names_that_had_the_segment(self, flatten, compile):
         old = stock().run(optimizer_state, flatten)
         self.assertIn("_orig_mod", str(old))
-        model, optimizer = trained(1, compile)
+        model, optimizer = trained(1, flatten, compile)
         options = StateDictOptions(flatten_optimizer_state_dict=flatten)
         set_optimizer_state_dict(model, optimizer, old, options=options)
-        self.assertEqual(optimizer.state_dict(), trained(0)[1].state_dict())
+        self.assertEqual(optimizer.state_dict(), trained(0, flatten)[1].state_dict())
 
     def test_rekey_takes_old_names(self):
         model = compiled(nn.Linear(1, 1))
