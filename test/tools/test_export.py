@@ -63,8 +63,8 @@ def test_series(checkout, tmp_path):
     env = {"PYTHONPATH": checkout}
     del_stock = ["env", "-u", "PYTORCH_TEST_STOCK_PYTHONPATH", sys.executable]
 
-    def python(*words):
-        result = spawn(*words, command=del_stock, env=env, cwd=checkout)
+    def python(*words, **variables):
+        result = spawn(*words, command=del_stock, env=env | variables, cwd=checkout)
         assert result.returncode == 0, result.stdout + result.stderr
         return result.stdout
 
@@ -82,7 +82,11 @@ def test_series(checkout, tmp_path):
             config = ["--config", REPO / "tools/upstream_ruff.toml", "--no-cache"]
             python("-m", "ruff", "check", *config, *added)
             python("-m", "ruff", "format", "--check", *config, *added)
-    python("test/dynamo/test_optimized_module_state_dict.py", "TestTwinRule.test_keys")
+    # run_tests() takes another runner when CI is set, and that one writes a report.
+    script = "test/dynamo/test_optimized_module_state_dict.py"
+    for ci in ("", "true"):
+        python(script, "TestTwinRule.test_keys", CI=ci)
+        assert bool(list(checkout.glob("**/test-reports/**/*.xml"))) == bool(ci)
     for name, content in STOCK.patch.render(STOCK.stock).items():
         assert (checkout / name).read_bytes() == content
     for name in ("test/dynamo", "test/distributed"):
