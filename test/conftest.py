@@ -1,17 +1,40 @@
 """Run the tests, and their child processes, on the patch in the working tree."""
 
 import os
+import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
-from torch_passthrough import overlay, PassthroughError
-from torch_passthrough.patch import Patch
-from torch_passthrough.tree import installed_root, Tree
+from torch_passthrough import PassthroughError
+from torch_passthrough.patching import overlay
+from torch_passthrough.patching.patch import Patch
+from torch_passthrough.patching.tree import installed_root, Tree
 
 
 REPO = Path(__file__).resolve().parents[1]
+FIRST_RELEASE = "159fc69"
+
+# The tests that go upstream are written for the newest torch. Older ones need these.
+NEEDS_TORCH = {
+    "test_export_child_strict_False": "2.8",
+    "test_export_root_strict_False": "2.8",
+    # On the CPU, its eager twin fails in the backward pass.
+    "test_compiled_modules_are_found_and_wrapped_once_how_fsdp2": "2.7",
+}
+STREAM_METHODS = b"""
+# FSDP2 calls these on the CPU too, where there is nothing to wait for.
+Stream.record_event = Stream.wait_event = lambda *args: None
+"""
+
+
+def for_this_version(tree):
+    """Files to add to the overlays, so that the ranks' processes get them too."""
+    source = (tree.root / "torch/cpu/__init__.py").read_bytes()
+    if b"def record_event" in source:
+        return {}
+    return {"torch/cpu/__init__.py": source + STREAM_METHODS}
 
 
 def pytest_addoption(parser):
@@ -25,10 +48,11 @@ def pytest_configure(config):
         raise pytest.UsageError("a plugin imported torch before it could be patched")
     try:
         tree = Tree(installed_root(), Patch.load(REPO))
-        stock = overlay.ensure(tree, tree.restored()) if tree.record else None
-        under_test = stock
+        extra = for_this_version(tree)
+        stock_files = {**tree.restored(), **extra}
+        under_test = stock = overlay.ensure(tree, stock_files) if stock_files else None
         if not config.getoption("--stock"):
-            under_test = overlay.ensure(tree, tree.patched())
+            under_test = overlay.ensure(tree, {**tree.patched(), **extra})
     except PassthroughError as error:
         raise pytest.UsageError(str(error)) from None
     os.environ.pop("TORCH_COMPILE_CLEAN_KEYS", None)
@@ -37,3 +61,33 @@ def pytest_configure(config):
     os.environ["PYTORCH_TEST_STOCK_PYTHONPATH"] = overlay.python_path(stock)
     if under_test:
         overlay.enter(under_test)
+
+
+def pytest_collection_modifyitems(items):
+    import torch
+
+    for item in items:
+        if torch.__version__ < (version := NEEDS_TORCH.get(item.name, "0")):
+            item.add_marker(pytest.mark.skip(f"needs torch {version}"))
+
+
+@pytest.fixture(scope="session")
+def first_release(tmp_path_factory):
+    """The repository as it was released first. Its files and records must open."""
+    folder = tmp_path_factory.mktemp("first-release")
+    command = ["git", "-C", REPO, "archive", FIRST_RELEASE, "torch", "tools", "docs"]
+    archive = subprocess.run(command, capture_output=True)
+    if archive.returncode:
+        pytest.skip("needs a clone with its history")
+    subprocess.run(["tar", "-xC", folder], input=archive.stdout, check=True)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def first_release_torch(first_release):
+    """A process whose torch has the first release's patch."""
+    from clean_keys_processes import Processes
+
+    tree = Tree(installed_root(), Patch.load(first_release))
+    path = overlay.python_path(overlay.ensure(tree, tree.patched()))
+    return Processes(1, {**os.environ, "PYTHONPATH": path})

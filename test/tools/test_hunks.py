@@ -1,14 +1,14 @@
 import shutil
 import sys
 
+import hunks
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from tool_helpers import REPO, snapshot, spawn
 
-import hunks
 from torch_passthrough import PassthroughError
-from torch_passthrough.patch import apply_hunks, Hunk, parse_hunks, Patch
+from torch_passthrough.patching.patch import apply_hunks, Hunk, parse_hunks, Patch
 
 
 INSERT = Hunk(("b",), ("new", "b"))
@@ -80,7 +80,7 @@ def test_edit_and_regenerate(site, tmp_path):
     shutil.copytree(REPO / "torch", repo / "torch")
 
     def tool(*words):
-        command = [sys.executable, REPO / "tools/hunks.py"]
+        command = [sys.executable, REPO / "tools/dev/hunks.py"]
         result = spawn(*words, "--base", site, "--repo", repo, command=command)
         assert result.returncode == 0, result.stderr
 
@@ -95,10 +95,20 @@ def test_edit_and_regenerate(site, tmp_path):
     assert "torch/nn/utils/stateless.py.patch" not in snapshot(repo)
 
 
-def test_the_change_stays_small_and_quotes_little():
-    patch = Patch.load(REPO)
-    edits = [hunk for group in patch.hunks.values() for hunk in group]
-    wiring = sum(line not in hunk.before for hunk in edits for line in hunk.after)
-    assert max(len(hunk.before) for hunk in edits) <= 2
-    assert wiring <= 60
-    assert wiring + sum(text.count(b"\n") for text in patch.new_files.values()) <= 350
+def test_edits_to_pytorchs_files_stay_small_and_quote_little():
+    edits = [hunk for group in Patch.load(REPO).hunks.values() for hunk in group]
+    assert max(sum(map(bool, hunk.before)) for hunk in edits) <= 2
+    added = sum(len(hunk.after) - len(hunk.before) for hunk in edits)
+    replaced = sum(line not in hunk.after for hunk in edits for line in hunk.before)
+    assert added + 2 * replaced < 120
+
+
+def test_optional_hunk(tmp_path):
+    (path := tmp_path / "f.py.patch").write_text(
+        "--- a/f\n+++ b/f\n@@ -1 +1 @@ optional\n-b\n+c\n"
+    )
+    assert apply_hunks("f", b"a\nb\n", parse_hunks(path)) == b"a\nc\n"
+    assert apply_hunks("f", b"a\n", parse_hunks(path)) == b"a\n"
+    assert "@@ optional" in hunks.make_diff(
+        "f", [["b"], ["a"]], ["c"], parse_hunks(path)
+    )

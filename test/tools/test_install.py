@@ -14,10 +14,11 @@ from tool_helpers import (
     one_error,
     snapshot,
     spawn,
+    STOCK,
 )
 
-from torch_passthrough import install
-from torch_passthrough.patch import Hunk, Patch
+from torch_passthrough.patching import install
+from torch_passthrough.patching.patch import Hunk, Patch
 
 
 MODULE = "torch/nn/modules/module.py"
@@ -67,7 +68,7 @@ def test_apply_status_revert(site, on_site):
 
 
 @pytest.mark.parametrize(
-    ("value", "shown"), [("0", "off"), ("1", "on"), ("no", "invalid")]
+    ("value", "shown"), [("0", "off"), ("1", "on"), ("", "on"), ("no", "invalid")]
 )
 def test_status_shows_the_switch(on_site, monkeypatch, value, shown):
     monkeypatch.setenv("TORCH_COMPILE_CLEAN_KEYS", value)
@@ -162,6 +163,29 @@ def test_revert_of_an_earlier_release(site, on_site, monkeypatch):
     assert on_site("revert")[0] == 0 and snapshot(site) == before
 
 
+@pytest.mark.parametrize("upgrade", [True, False])
+def test_install_that_the_first_release_patched(
+    site, on_site, cli, first_release, tmp_path, upgrade
+):
+    for name in Patch.load(first_release).hunks:
+        (site / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(STOCK.root / name, site / name)
+    stock, fresh = snapshot(site), shutil.copytree(site, tmp_path / "fresh")
+    cli("apply", "--target", fresh)
+    spawn(
+        "apply",
+        "--target",
+        site,
+        env={"PYTHONPATH": first_release / "tools"},
+        check=True,
+    )
+    assert (site / "torch/nn/_passthrough.py").exists()
+    assert "by release 0.1.0" in on_site("status")[1]
+    if upgrade:
+        assert on_site("apply")[0] == 0 and snapshot(site) == snapshot(fresh)
+    assert on_site("revert")[0] == 0 and snapshot(site) == stock
+
+
 def test_record_format_1(site, on_site):
     """Every later release has to revert this record."""
     before = {**snapshot(site), "torch/a.py": (b"a = 1\n", 0o100644)}
@@ -235,20 +259,23 @@ def test_full_disk(site, on_site, command):
         on_site("apply")
     before = snapshot(site)
     result = spawn(command, "--target", site, preexec_fn=files_up_to(50_000))
-    one_error(result, "cannot write", site, "Nothing was changed", "disk space")
+    one_error(result, "cannot write", site, "Nothing was changed", "File too large")
+    assert "ulimit" in result.stderr and "disk space" not in result.stderr
     assert snapshot(site) == before
 
 
-def test_failed_rename_is_rolled_back(site, on_site, monkeypatch):
+@pytest.mark.parametrize("number", [errno.ENOSPC, errno.EIO, errno.EBUSY])
+def test_failed_rename_is_rolled_back(site, on_site, monkeypatch, number):
     before, replace, calls = snapshot(site), os.replace, itertools.count()
 
     def fail_once(*args):
         if next(calls) == 7:
-            raise OSError(errno.ENOSPC, "No space left on device")
+            raise OSError(number, os.strerror(number))
         replace(*args)
 
     monkeypatch.setattr(os, "replace", fail_once)
-    one_error(on_site("apply"), "No space left", "Nothing was changed")
+    one_error(result := on_site("apply"), os.strerror(number), "Nothing was changed")
+    assert ("disk space" in result[1]) == (number == errno.ENOSPC)
     assert snapshot(site) == before
 
 

@@ -1,7 +1,9 @@
+import importlib
 import os
 import shutil
 import subprocess
 import sys
+import venv
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -9,9 +11,9 @@ import pytest
 from tool_helpers import COMMAND, one_error, REPO, snapshot, spawn
 
 import torch_passthrough
-from torch_passthrough import overlay
-from torch_passthrough.patch import Patch
-from torch_passthrough.tree import Tree
+from torch_passthrough.patching import overlay
+from torch_passthrough.patching.patch import Patch
+from torch_passthrough.patching.tree import Tree
 
 
 WHERE = [sys.executable, "-c", "import torch; print(torch.__file__)"]
@@ -70,7 +72,74 @@ def test_command_that_cannot_start(env, tmp_path):
         spawn("run", "--", "no-such-command", env=env), "no-such-command", code=127
     )
     one_error(spawn("run", "--", tmp_path, env=env), "Permission denied", code=126)
-    assert "name a command" in spawn("run", "--", env=env).stderr
+    for words in ([], [""]):
+        result = spawn("run", "--", *words, env=env)
+        assert result.returncode == 2 and "name a command" in result.stderr
+
+
+@pytest.fixture
+def other_environment(site, tmp_path):
+    """The Python of a second environment, and the site-packages of its own torch."""
+    venv.create(tmp_path / "other", symlinks=True)
+    (packages,) = (tmp_path / "other").glob("lib/*/site-packages")
+    shutil.copytree(site / "torch", packages / "torch")
+    (packages / "torch/__init__.py").write_text("print('other torch')\n")
+    return tmp_path / "other/bin/python", packages
+
+
+@pytest.mark.parametrize("through", ["python", "script", "run"])
+def test_other_environment_gets_its_own_torch_patched(
+    other_environment, tmp_path, through
+):
+    python, _ = other_environment
+    code = "import torch, os; print(*os.listdir(torch.__path__[0] + '/nn'))"
+    command = [python, "-c", code]
+    if through == "script":
+        command = [python.with_name("train")]
+        command[0].write_text(f"#!{python}\n{code}")
+        command[0].chmod(0o755)
+    elif through == "run":
+        command = [*COMMAND, "run", "--", *command]
+    result = spawn("run", "--", *command)
+    assert "other torch" in result.stdout and "_clean_keys.py" in result.stdout
+    assert result.stderr == ""
+
+
+@pytest.mark.parametrize("has_torch", [True, False])
+def test_child_in_another_environment_is_told(other_environment, has_torch):
+    python, packages = other_environment
+    first = python.parents[2] / "site"
+    if not has_torch:
+        shutil.rmtree(packages / "torch")
+    code = (
+        f"import sys, subprocess, torch_passthrough; sys.path.insert(0, '{first}');"
+        "torch_passthrough.activate(); import torch;"
+        f"subprocess.run(['{python}', '-c', 'import torch'])"
+    )
+    (notice,) = spawn(code, command=[sys.executable, "-c"]).stderr.splitlines()
+    assert f"{python} is using the torch in {first}" in notice
+    assert (str(packages) in notice) == has_torch
+
+
+def test_killed_build_is_cleared_away(env):
+    code = (
+        "import os, py_compile, torch_passthrough;"
+        "py_compile.compile = lambda *a, **k: os.kill(os.getpid(), 9);"
+        "torch_passthrough.activate()"
+    )
+    assert spawn(code, command=[sys.executable, "-c"], env=env).returncode == -9
+    cache = env["TORCH_PASSTHROUGH_CACHE"]
+    assert list(cache.rglob("__init__.py"))
+    (cache / "tmpabcd1234/new/torch").mkdir(parents=True)
+    (cache / "tmpnot_ours").mkdir()
+    folder = where(env)
+    assert set(cache.iterdir()) == {folder, cache / "tmpnot_ours"}
+
+
+@pytest.mark.parametrize("name", ["install", "overlay", "patch", "record", "tree"])
+def test_released_imports(name):
+    released = importlib.import_module(f"torch_passthrough.{name}")
+    assert released is importlib.import_module(f"torch_passthrough.patching.{name}")
 
 
 def test_cached_until_torch_changes(site, env):
@@ -91,7 +160,10 @@ def test_rebuilt_when_the_patch_changes(site, tmp_path, monkeypatch):
     assert [(folder / "torch/new.py").read_text() for folder in folders] == ["1", "2"]
 
 
-@pytest.mark.parametrize("name", ["torch/__init__.py", "torch/nn/_clean_keys.py"])
+@pytest.mark.parametrize(
+    "name",
+    ["torch/__init__.py", "torch/nn/_clean_keys.py", "torch/version.py", "torch/lib"],
+)
 def test_damaged_cache_is_rebuilt(env, name):
     (where(env) / name).unlink()
     assert (where(env) / name).exists()
@@ -201,3 +273,22 @@ def test_torch_is_not_imported(site, env, words):
     (site / "torch/__init__.py").write_text("raise SystemExit('imported')")
     result = spawn(*words, env=env, cwd=site)
     assert result.stdout and not result.stderr
+
+
+@pytest.mark.parametrize(("switch", "expected"), [("", "True"), ("0", "False")])
+def test_is_active_before_torch_is_imported(env, switch, expected):
+    code = (
+        "from torch_passthrough import *; print(is_active(), activate() or is_active())"
+    )
+    env["TORCH_COMPILE_CLEAN_KEYS"] = switch
+    result = spawn(code, command=[sys.executable, "-c"], env=env)
+    assert result.stdout.split() == ["False", expected]
+
+
+def test_example():
+    env = {"PYTHONPATH": os.environ["PYTORCH_TEST_STOCK_PYTHONPATH"]}
+    result = spawn(
+        "run", "--", sys.executable, REPO / "examples/round_trip.py", env=env
+    )
+    assert result.stdout.count("outputs match") == 4, result.stderr
+    assert "aot_eager" not in result.stdout or not shutil.which("g++")

@@ -68,6 +68,9 @@ def test_works_outside_the_checkout(sources, site, tmp_path, installer, source):
     for name, content in STOCK.patch.render(STOCK.stock).items():
         assert (packages / name).read_bytes() == content
     call(command, "revert", cwd=tmp_path)
+    code = "import torch_passthrough as p; print(*p.__path__)"
+    package = Path(call(python, "-c", code, cwd=tmp_path).strip())
+    assert (package / "compare/startup/sitecustomize.py").is_file()
     assert snapshot(packages / "torch") == before
     assert "0 of 0" in call(command, "migrate", "--check", site, cwd=tmp_path)
 

@@ -7,8 +7,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-from torch_passthrough.patch import Patch
-from torch_passthrough.tree import installed_root, Tree
+from torch_passthrough.patching.patch import Patch
+from torch_passthrough.patching.tree import installed_root, Tree
 
 
 REPO = Path(__file__).resolve().parents[2]

@@ -43,14 +43,20 @@ def sync_folder(folder: Path) -> None:
 
 
 @contextlib.contextmanager
-def locked(folder: Path) -> Iterator[None]:
-    """Wait for other processes that work in ``folder``, where it can be locked."""
-    with contextlib.ExitStack() as stack:
-        if sys.platform != "win32":
-            import fcntl
+def locked(folder: Path, name: str = "lock") -> Iterator[bool]:
+    """Wait for others that hold this lock. Yield False if there can be no lock."""
+    from filelock import FileLock  # Not at the top, as a cached `run` has to be quick.
 
-            with contextlib.suppress(OSError):
-                descriptor = os.open(folder, os.O_RDONLY)
-                stack.callback(os.close, descriptor)
-                fcntl.flock(descriptor, fcntl.LOCK_EX)
-        yield
+    def remove() -> None:
+        with contextlib.suppress(OSError):
+            path.unlink()
+
+    path = staged(folder / name)
+    with contextlib.ExitStack() as stack:
+        held = False
+        with contextlib.suppress(OSError, NotImplementedError):
+            if folder.is_dir():
+                stack.enter_context(FileLock(path))
+                stack.callback(remove)  # Whoever waits sees that, and starts again.
+                held = True
+        yield held

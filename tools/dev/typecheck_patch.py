@@ -4,9 +4,9 @@ import subprocess
 import sys
 from pathlib import Path
 
-from torch_passthrough import overlay
-from torch_passthrough.patch import Patch
-from torch_passthrough.tree import installed_root, Tree
+from torch_passthrough.patching import overlay
+from torch_passthrough.patching.patch import Patch
+from torch_passthrough.patching.tree import installed_root, Tree
 
 
 def main() -> int:

@@ -2,7 +2,7 @@
 
     python tools/mutate.py [--jobs N] [--quick] [PATTERN]
 
-Prints each mutant that passes the upstream-bound tests, and exits 1 if there is one.
+Prints each mutant that passes the tests of the patch, and exits 1 if there is one.
 PATTERN is a regular expression that picks mutants by their description.
 """
 
@@ -12,6 +12,7 @@ import copy
 import os
 import re
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
@@ -20,22 +21,30 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
-from torch_passthrough.patch import Patch
+from torch_passthrough.patching.patch import Patch
 
 
-REPO = Path(__file__).resolve().parents[1]
+REPO = Path(__file__).resolve().parents[2]
 FLIPPED: dict[type[ast.cmpop], type[ast.cmpop]] = {
     ast.Lt: ast.LtE,
     ast.LtE: ast.Lt,
     ast.Gt: ast.GtE,
 }
-# For each part of the patch, the tests most likely to fail come first.
-SINGLE = ["old_keys", "overrides", "state_dict", "names", "properties"]
-DYNAMO = [f"test/dynamo/test_optimized_module_{subject}.py" for subject in SINGLE]
-DISTRIBUTED = [
-    f"test/distributed/checkpoint/test_compiled_checkpoint{suffix}.py"
-    for suffix in ("_keys", "")
-]
+TWIN, HOOKS, PROXY, NOTICES, RULES = (
+    f"test/dynamo/test_optimized_module_{subject}.py"
+    for subject in ("twin", "hooks", "proxy", "notices", "key_rules")
+)
+KEYS = "test/distributed/checkpoint/test_compiled_checkpoint_keys.py"
+SLOW = ["test/stock", "test/distributed/checkpoint/test_compiled_checkpoint.py"]
+# For each part of the patch, the tests that are about it. They run first.
+OWN_TESTS = {
+    "distributed": [KEYS],
+    "_clean_keys": [RULES, TWIN],
+    "_wrapper": [HOOKS, TWIN],
+    "_proxy": [PROXY],
+    "notices": [NOTICES],
+    "": [NOTICES, HOOKS, TWIN, PROXY],
+}
 
 
 class Mutant(NamedTuple):
@@ -55,6 +64,8 @@ def replacements(node: ast.AST) -> Iterator[ast.AST]:
     ):
         yield ast.Pass()
     elif isinstance(node, (ast.If, ast.IfExp)):
+        if ast.unparse(node.test) == "TYPE_CHECKING":
+            return
         for value in (True, False):
             changed = copy.copy(node)
             changed.test = ast.Constant(value)
@@ -106,22 +117,31 @@ def passes(mutant: Mutant | None, quick: bool) -> bool:
         for folder in ("torch", "test", "tools"):
             shutil.copytree(REPO / folder, Path(scratch, folder))
         shutil.copy(REPO / "pyproject.toml", scratch)
-        tests = DYNAMO + DISTRIBUTED
+        own = next(
+            v for k, v in OWN_TESTS.items() if k in (mutant.name if mutant else "")
+        )
+        tests = own if quick else [*own, RULES, *OWN_TESTS[""], KEYS, *SLOW]
         if mutant:
             if mutant.text is None:
                 Path(scratch, mutant.name).unlink()
             else:
                 Path(scratch, mutant.name).write_text(mutant.text)
-            if "distributed" in mutant.name:
-                tests = DISTRIBUTED + DYNAMO
-            elif "_clean_keys" not in mutant.name:
-                tests = [*DYNAMO[1:4], *tests]
-        tests = [test for test in tests if not (quick and test == DISTRIBUTED[1])]
         env = {**os.environ, "TORCH_PASSTHROUGH_CACHE": f"{scratch}/cache"}
         command = [sys.executable, "-m", "pytest", "-xq", *dict.fromkeys(tests)]
-        return not subprocess.run(
-            command, cwd=scratch, env=env, capture_output=True
-        ).returncode
+        output = subprocess.DEVNULL
+        with subprocess.Popen(
+            command,
+            cwd=scratch,
+            env=env,
+            stdout=output,
+            stderr=output,
+            start_new_session=True,
+        ) as process:
+            try:
+                return not process.wait(120 if quick else 900)
+            except subprocess.TimeoutExpired:  # The mutant loops for ever.
+                os.killpg(process.pid, signal.SIGKILL)
+                return False
 
 
 def main() -> int:
@@ -130,7 +150,9 @@ def main() -> int:
     )
     parser.add_argument("pattern", nargs="?", default="")
     parser.add_argument("--jobs", type=int, default=2)
-    parser.add_argument("--quick", action="store_true", help="skip the two-rank matrix")
+    parser.add_argument(
+        "--quick", action="store_true", help="run only the tests of the mutated file"
+    )
     args = parser.parse_args()
     chosen = [m for m in mutants() if re.search(args.pattern, m.description)]
     with ThreadPoolExecutor(args.jobs) as pool:

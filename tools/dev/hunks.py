@@ -15,11 +15,18 @@ from pathlib import Path
 
 from torch_passthrough.errors import PassthroughError
 from torch_passthrough.files import read_if_present
-from torch_passthrough.patch import apply_hunks, find, Hunk, Patch, split_lines
-from torch_passthrough.tree import installed_root, Tree
+from torch_passthrough.patching.patch import (
+    apply_hunks,
+    find,
+    Hunk,
+    OPTIONAL,
+    Patch,
+    split_lines,
+)
+from torch_passthrough.patching.tree import installed_root, Tree
 
 
-REPO = Path(__file__).resolve().parents[1]
+REPO = Path(__file__).resolve().parents[2]
 # Lines quoted above and below a change, in order of preference.
 CONTEXTS = [(0, 0), (0, 1), (1, 0), (0, 2), (2, 0), (1, 1)]
 
@@ -34,6 +41,12 @@ def make_diff(
     old, out, taken = stocks[0], [f"--- a/{name}", f"+++ b/{name}"], 0
     matcher = difflib.SequenceMatcher(None, old, edited, autojunk=False)
     anchors = {hunk.before for hunk in known}
+    optional = {hunk.before for hunk in known if hunk.optional}
+    for hunk in known:  # This version of torch cannot regenerate what it lacks.
+        if hunk.optional and not find(old, hunk.before):
+            out.append(f"@@ -1,{len(hunk.before)} +1,{len(hunk.after)} @@ {OPTIONAL}")
+            out += [f"-{line}" for line in hunk.before]
+            out += [f"+{line}" for line in hunk.after]
     for tag, i, end, j, new_end in matcher.get_opcodes():
         if tag == "equal":
             continue
@@ -42,7 +55,10 @@ def make_diff(
             for up, down in CONTEXTS
             if i - up >= taken
             and any(quote := tuple(old[i - up : end + down]))
-            and all(len(find(stock, quote)) == 1 for stock in stocks)
+            and (
+                quote in optional
+                or all(len(find(stock, quote)) == 1 for stock in stocks)
+            )
         ]
         if not options:
             raise PassthroughError(
@@ -53,6 +69,8 @@ def make_diff(
         up, down, quote = min(options, key=lambda option: option[2] not in anchors)
         size = up + new_end - j + down
         out.append(f"@@ -{i - up + 1},{len(quote)} +{j - up + 1},{size} @@")
+        if quote in optional:
+            out[-1] += f" {OPTIONAL}"
         out += [f" {line}" for line in old[i - up : i]]
         out += [f"-{line}" for line in old[i:end]]
         out += [f"+{line}" for line in edited[j:new_end]]

@@ -1,0 +1,1 @@
+"""Putting the patch on a torch: as an overlay, or into the install."""

@@ -1,0 +1,189 @@
+"""A cached tree of links to an installed torch, with real copies of patched files."""
+
+import hashlib
+import importlib
+import os
+import shutil
+import sys
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from torch_passthrough.errors import PassthroughError
+from torch_passthrough.files import locked, read_if_present, STAGED_SUFFIX
+from torch_passthrough.patching import own_torch
+from torch_passthrough.patching.patch import Patch
+from torch_passthrough.patching.record import RECORD
+from torch_passthrough.patching.tree import installed_root, OVERLAY_MARKER, State, Tree
+
+
+# These are linked whole. The dynamic loader has to see through the link to find
+# CUDA's libraries at torch/lib/../../nvidia, and the rest have no modules.
+_WHOLE = {"torch/lib", "torch/include", "torch/share", "torch/test", "torch.libs"}
+_CHECK = b"""
+
+# This copy is an overlay's, made by torch-passthrough.
+__import__("torch._own_torch")._own_torch.say_if_foreign()
+"""
+
+
+def cache_folder() -> Path:
+    if custom := os.environ.get("TORCH_PASSTHROUGH_CACHE"):
+        return Path(custom).absolute()
+    base = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    return Path(base, "torch-passthrough").absolute()
+
+
+def _walk(root: Path, folder: str, bytecode: bool) -> Iterator[tuple[str, str]]:
+    """Yield the name and path of everything that gets a link."""
+    with os.scandir(f"{root}/{folder}") as entries:
+        listing = sorted(entries, key=lambda entry: entry.name)
+    for entry in listing:
+        name = f"{folder}/{entry.name}"
+        if name in _WHOLE or not entry.is_dir():
+            yield name, entry.path
+        elif bytecode or entry.name != "__pycache__":
+            yield from _walk(root, name, bytecode)
+
+
+def _fingerprint(root: Path, files: Mapping[str, bytes | None]) -> str:
+    state = hashlib.sha256(os.fsencode(root))
+    for name, content in files.items():
+        state.update(f"{name}\0{content and len(content)}\0".encode())
+        state.update(content or b"")
+    for name, path in _walk(root, "torch", bytecode=False):
+        info = os.lstat(path)
+        state.update(f"{name!r} {info.st_size} {info.st_mtime_ns}".encode())
+    return state.hexdigest()[:20]
+
+
+def _link_or_copy(source: str, target: str) -> None:
+    try:
+        os.link(source, target)
+    except OSError:
+        shutil.copy2(source, target)
+
+
+def _mirror(source: str, target: Path) -> None:
+    target.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        os.symlink(source, target, target_is_directory=os.path.isdir(source))
+    except (OSError, NotImplementedError):
+        if os.path.isdir(source):
+            shutil.copytree(source, target, copy_function=_link_or_copy)
+        else:
+            _link_or_copy(source, str(target))
+
+
+def _links(
+    root: Path, files: Mapping[str, bytes | None], bytecode: bool
+) -> Iterator[tuple[str, str]]:
+    # Files are linked one by one, so that Python writes no bytecode into the install.
+    for name, path in _walk(root, "torch", bytecode):
+        parent, _, cached = name.partition("__pycache__/")
+        source = f"{parent}{cached.partition('.')[0]}.py" if cached else name
+        if source not in files and name != RECORD:
+            yield name, path
+    if (root / "torch.libs").is_dir():
+        yield "torch.libs", str(root / "torch.libs")
+
+
+def _build(root: Path, files: Mapping[str, bytes | None], folder: Path) -> None:
+    import py_compile
+
+    for name, path in _links(root, files, bytecode=True):
+        _mirror(path, folder / name)
+    for name, content in files.items():
+        if content is not None:
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (folder / name).write_bytes(content)
+            # Under PYTHONDONTWRITEBYTECODE, every import would compile it again.
+            py_compile.compile(str(folder / name), quiet=2)
+    (folder / OVERLAY_MARKER).write_bytes(os.fsencode(root))
+
+
+def _is_whole(folder: Path, root: Path, files: Mapping[str, bytes | None]) -> bool:
+    # Programs that clean caches remove single files.
+    names = [OVERLAY_MARKER, *(name for name, _ in _links(root, files, False))]
+    return all(os.path.lexists(f"{folder}/{name}") for name in names) and all(
+        read_if_present(folder / name) == content for name, content in files.items()
+    )
+
+
+def _remove_killed_builds(cache: Path) -> None:
+    # The first release built in folders named tmp*.
+    older = [path.parents[1] for path in cache.glob("tmp????????/new/torch")]
+    for scratch in [*cache.glob(f"*{STAGED_SUFFIX}"), *older]:
+        if scratch.is_dir():
+            shutil.rmtree(scratch, ignore_errors=True)
+
+
+def ensure(tree: Tree, files: Mapping[str, bytes | None]) -> Path:
+    """Return the overlay of ``tree`` with ``files`` replaced, building it if needed."""
+    cache = cache_folder()
+    if os.pathsep in str(cache):
+        raise PassthroughError(
+            f"{cache} cannot go on PYTHONPATH, since it contains {os.pathsep!r}. "
+            "Set TORCH_PASSTHROUGH_CACHE to another folder."
+        )
+    folder = cache / _fingerprint(tree.root, files)
+    if _is_whole(folder, tree.root, files):
+        return folder
+    import tempfile  # Not at the top, as a cached `run` has to be quick.
+
+    try:
+        cache.mkdir(parents=True, exist_ok=True)
+        with locked(cache) as alone:
+            if alone:
+                _remove_killed_builds(cache)
+            if not _is_whole(folder, tree.root, files):
+                with tempfile.TemporaryDirectory(STAGED_SUFFIX, dir=cache) as scratch:
+                    _build(tree.root, files, Path(scratch, "new"))
+                    if folder.exists() and not _is_whole(folder, tree.root, files):
+                        folder.rename(Path(scratch, "damaged"))
+                    Path(scratch, "new").rename(folder)
+    except OSError as error:
+        # With no lock to be had, another rank may have won the rename.
+        if not (os.path.isdir(folder) and _is_whole(folder, tree.root, files)):
+            raise PassthroughError(
+                f"cannot build the overlay in {cache}: {error.strerror or error}. "
+                "Set TORCH_PASSTHROUGH_CACHE to a writable folder with free space."
+            ) from None
+    return folder
+
+
+def for_installed_torch(root: Path | None = None) -> Path | None:
+    """The overlay that patches the installed torch, or None if that is patched."""
+    tree = Tree(root or installed_root(), Patch.load())
+    if tree.state in (State.PATCHED, State.EDITED):
+        return None
+    files = tree.patched()
+    tree.warn_if_untested()
+    files["torch/_own_torch.py"] = Path(own_torch.__file__).read_bytes()
+    files["torch/__init__.py"] = (tree.root / "torch/__init__.py").read_bytes() + _CHECK
+    return ensure(tree, files)
+
+
+def python_path(folder: Path | None) -> str:
+    """PYTHONPATH with ``folder`` first, and no other overlay."""
+    current = os.environ.get("PYTHONPATH")
+    entries = current.split(os.pathsep) if current else []
+    kept = [e for e in entries if not os.path.exists(os.path.join(e, OVERLAY_MARKER))]
+    return os.pathsep.join([str(folder), *kept] if folder else kept)
+
+
+def enter(folder: Path) -> None:
+    """Put ``folder`` first for this process and for its children."""
+    os.environ["PYTHONPATH"] = python_path(folder)
+    sys.path[:] = [str(folder), *(p for p in sys.path if p != str(folder))]
+    importlib.invalidate_caches()
+
+
+def activate() -> None:
+    if "torch" not in sys.modules:
+        if folder := for_installed_torch():
+            enter(folder)
+    elif "torch.nn._clean_keys" not in sys.modules:
+        raise PassthroughError(
+            "an unpatched torch is already imported. Call torch_passthrough.activate() "
+            "before anything imports torch; in a notebook, restart the kernel first."
+        )
