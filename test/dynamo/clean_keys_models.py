@@ -2,13 +2,18 @@
 
 import contextlib
 import functools
+import multiprocessing
+import os
+import pickle
 import tempfile
 import warnings
 from collections import OrderedDict
+from concurrent.futures import ProcessPoolExecutor
+from unittest import mock
 
 import torch
 from torch import nn
-from torch.testing._internal import common_utils
+from torch.testing._internal.common_utils import TestCase
 
 
 class Versioned(nn.Module):
@@ -83,7 +88,7 @@ def wrap(model, path, wrapper=compiled):
 
 
 def twice(module):
-    # torch.compile of a wrapper returns a function in some versions.
+    # torch.compile of a wrapper returns a function that skips the wrapper.
     inner = compiled(module)
     return type(inner)(inner, inner.dynamo_ctx)
 
@@ -134,9 +139,25 @@ def no_warnings():
         yield
 
 
-class CleanKeysTestCase(common_utils.TestCase):
-    if hasattr(common_utils, "HardwareClassification"):
-        hw_classification = common_utils.HardwareClassification.GENERIC
+@functools.cache
+def _executor():
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+
+
+def as_pickle(function, *args):
+    return pickle.dumps(function(*args))  # By value, and not in shared memory.
+
+
+def with_old_keys(function, *args):
+    """Call ``function`` in a process where compiled models still have old keys."""
+    with mock.patch.dict(os.environ, TORCH_COMPILE_CLEAN_KEYS="0"):
+        return pickle.loads(_executor().submit(as_pickle, function, *args).result())
+
+
+class CleanKeysTestCase(TestCase):
+    def setUp(self):
+        super().setUp()
+        torch._dynamo.reset()
 
     @functools.cached_property
     def folder(self):

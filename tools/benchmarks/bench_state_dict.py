@@ -17,8 +17,8 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from torch_passthrough import overlay
-from torch_passthrough.tree import installed_root
+from torch_passthrough.patching import overlay
+from torch_passthrough.patching.tree import installed_root
 
 
 Timer = Callable[[], float]
@@ -101,14 +101,17 @@ def worker(env: dict[str, str], keys: int) -> Iterator[Timer]:
 
 
 def old_checkpoint(model: Any) -> Any:
-    """The keys and ``_metadata`` of stock torch, which follows ``_modules``."""
-    from unittest import mock
+    """What stock torch saves, where a wrapper has its module as a child."""
+    from torch import nn
 
-    import torch
+    def as_on_stock(module: Any) -> Any:
+        if hasattr(module, "_orig_mod"):
+            return nn.ModuleDict({"_orig_mod": as_on_stock(module._orig_mod)})
+        if isinstance(module, nn.Sequential):
+            return nn.Sequential(*map(as_on_stock, module))
+        return module
 
-    wrapper = torch._dynamo.OptimizedModule
-    with mock.patch.object(wrapper, "state_dict", torch.nn.Module.state_dict):
-        return model.state_dict()
+    return as_on_stock(model).state_dict()
 
 
 def load_stripped(model: Any, old: dict[str, Any]) -> None:
@@ -147,6 +150,34 @@ def load_against_stock(keys: int, rounds: int) -> float:
     model, state = build(keys)[0], build(keys)[0].state_dict()
     theirs = timer(stock["Module"].load_state_dict, model, state)
     return ratio(timer(model.load_state_dict, state), theirs, rounds)
+
+
+def notice_cost(keys: int, rounds: int) -> Iterator[tuple[str, float]]:
+    """Time torch.load as it first runs, against when the notice has been given."""
+    import io
+    import logging
+
+    import torch
+
+    notices: Any = sys.modules["torch.nn._old_key_notices"]
+    notices.log.setLevel(logging.ERROR)
+    model = build(keys, "root")[0]
+    clean, history = model.state_dict(), [i / 3 for i in range(100 * keys)]
+    for case, value, zipped in (
+        ("clean keys", clean, True),
+        ("old keys", old_checkpoint(model), True),
+        ("clean keys and floats", {**clean, "losses": history}, True),
+        ("clean keys, pre-1.6", clean, False),
+    ):
+        torch.save(value, file := io.BytesIO(), _use_new_zipfile_serialization=zipped)
+
+        def load(has_noticed: bool, file: io.BytesIO = file) -> None:
+            notices._has_noticed_file = has_noticed
+            file.seek(0)
+            torch.load(file)
+
+        yield case, ratio(timer(load, False), timer(load, True), rounds)
+        gc.collect()
 
 
 def forward_against_stock(
@@ -189,6 +220,8 @@ def main() -> None:
             report(case, keys, value, limit)
     if args.twin_only:
         return
+    for case, value in notice_cost(args.keys[0], args.rounds):
+        report(f"torch.load notice, {case}", args.keys[0], value, 1.02)
     for keys in args.keys:
         report("eager load / stock", keys, load_against_stock(keys, args.rounds), 1.02)
         value = forward_against_stock(patched, stock, keys, args.rounds)

@@ -1,26 +1,42 @@
 # Owner(s): ["oncall: distributed"]
 
+"""Compiled models under DDP, FSDP1 and FSDP2. See Note [Clean keys]."""
+
+import contextlib
 import copy
+import functools
 import io
+import itertools
+import multiprocessing
+import os
+import pickle
+import shutil
 import sys
+import unittest
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import torch
 import torch.distributed as dist
+from torch import nn
+from torch._dynamo.utils import counters
 from torch.testing import assert_close
 from torch.testing._internal.common_utils import (
     instantiate_parametrized_tests,
-    IS_WINDOWS,
     parametrize,
     run_tests,
 )
 
 
-if IS_WINDOWS or not dist.is_available():
-    print("Two ranks are not available, skipping tests", file=sys.stderr)
+if not dist.is_available():
+    print("Distributed not available, skipping tests", file=sys.stderr)
     sys.exit(0)
 
 import torch.distributed.checkpoint as dcp
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import (
+    checkpoint_wrapper,
+)
 from torch.distributed.checkpoint.state_dict import (
     get_model_state_dict,
     get_optimizer_state_dict,
@@ -30,29 +46,166 @@ from torch.distributed.checkpoint.state_dict import (
     set_state_dict,
     StateDictOptions,
 )
-from torch.distributed.fsdp import (
-    FullOptimStateDictConfig,
-    StateDictType,
-)
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import FullOptimStateDictConfig, fully_shard, StateDictType
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
+from torch.distributed.fsdp.wrap import ModuleWrapPolicy
+from torch.distributed.tensor import DTensor, Replicate
+from torch.distributed.tensor.parallel import (
+    ColwiseParallel,
+    parallelize_module,
+    RowwiseParallel,
+)
+from torch.nn.parallel import DistributedDataParallel as DDP
+from torch.testing._internal.common_distributed import MultiProcessTestCase
 
 
 sys.path.append(str(Path(__file__).absolute().parents[2] / "dynamo"))
-from clean_keys_models import CleanKeysTestCase
-from clean_keys_parallel import (
-    batch,
-    build,
-    check,
-    check_state_dict,
-    check_transfers,
-    output,
-    PLACEMENTS,
-    shard,
-    state_dict_type,
-    step,
-    WRAPPERS,
+from clean_keys_models import (
+    as_pickle,
+    compiled,
+    ExtraState,
+    no_warnings,
+    with_own_child,
+    wrap,
 )
-from clean_keys_processes import ranks, stock_ranks
+
+
+WRAPPERS = ["ddp", "fsdp1", "fsdp1_flat", "fsdp2"]
+PLACEMENTS = ["outside", "inside", "blocks", "around_ac", "inside_ac"]
+check = unittest.TestCase()
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.fc = nn.Linear(4, 4)
+        self.extra = ExtraState()
+        self.register_buffer("offset", torch.randn(4))
+
+    def forward(self, x):
+        return self.extra(self.fc(x)).tanh() + self.offset
+
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.blocks = nn.Sequential(Block(), Block())
+        self.head = nn.Linear(4, 2)
+
+    def forward(self, x):
+        return self.head(self.blocks(x))
+
+
+def device():
+    if dist.is_initialized() and dist.get_backend() == "nccl":
+        return torch.device("cuda", torch.cuda.current_device())
+    return torch.device("cpu")
+
+
+@functools.cache
+def mesh():
+    return init_device_mesh(device().type, (dist.get_world_size(),))
+
+
+def shard(module, wrapper):
+    """A name ending in _mesh gives FSDP1 DTensors in place of ShardedTensors."""
+    if wrapper == "fsdp2":
+        fully_shard(module, mesh=mesh())
+    elif wrapper.startswith("fsdp1"):
+        return FSDP(
+            module,
+            device_id=device(),
+            device_mesh=mesh() if wrapper.endswith("_mesh") else None,
+            use_orig_params="flat" not in wrapper,
+        )
+    return module
+
+
+def build(wrapper, placement, seed, compile=True):
+    """With ``compile=False``, the eager twin. The first block is sharded on its own."""
+
+    def compile_if(module, *placements):
+        if not compile or placement not in placements:
+            return module
+        return compiled(module)
+
+    torch.manual_seed(seed)
+    model = Net().to(device())
+    for i, block in enumerate(model.blocks):
+        block = compile_if(block, "blocks", "inside_ac")
+        if placement.endswith("_ac"):
+            block = compile_if(checkpoint_wrapper(block), "around_ac")
+        model.blocks[i] = block
+    model.blocks[0] = shard(model.blocks[0], wrapper)
+    model = compile_if(model, "inside")
+    model = DDP(model) if wrapper == "ddp" else shard(model, wrapper)
+    return compile_if(model, "outside")
+
+
+def batch():
+    return torch.arange(8.0, device=device()).reshape(2, 4) / 8
+
+
+def output(model):
+    """Depends on every value in the model, and not on the code under test."""
+    with torch.compiler.set_stance("force_eager"), torch.no_grad():
+        result = model(batch())
+    for module in model.modules():
+        if isinstance(module, torch.distributed.fsdp.FSDPModule):
+            module.reshard()
+    return result
+
+
+def step(model, optimizer):
+    # Dynamo does not support FSDP1's flat parameters.
+    is_flat = any(not unit._use_orig_params for unit in FSDP.fsdp_modules(model))
+    with torch.compiler.set_stance("force_eager" if is_flat else "default"):
+        model(batch() + dist.get_rank()).square().sum().backward()
+    optimizer.step()
+    optimizer.zero_grad()
+
+
+def state_dict_type(model, kind):
+    if not FSDP.fsdp_modules(model):
+        return contextlib.nullcontext()
+    return FSDP.state_dict_type(model, StateDictType[f"{kind.upper()}_STATE_DICT"])
+
+
+def local_part(value):
+    if isinstance(value, DTensor):
+        return value.to_local()
+    if hasattr(value, "local_shards"):
+        return [piece.tensor for piece in value.local_shards()]
+    return value
+
+
+def check_same(actual, expected):
+    check.assertEqual(list(actual), list(expected))
+    for key, value in expected.items():
+        assert_close(local_part(actual[key]), local_part(value), atol=0, rtol=0)
+
+
+def check_transfers(wrapper, placement, save, load):
+    """Compiled and eager save the same, and each loads what the other saved."""
+    models = {c: build(wrapper, placement, 0, c) for c in (True, False)}
+    check_same(save(models[True]), save(models[False]))
+    for compile in (True, False):
+        target = build(wrapper, placement, 1, compile)
+        load(target, save(models[not compile]))
+        assert_close(output(target), output(models[False]), atol=0, rtol=0)
+
+
+def check_state_dict(wrapper, placement, kind):
+    def save(model):
+        with state_dict_type(model, kind):
+            return model.state_dict()
+
+    def load(model, state):
+        with state_dict_type(model, kind):
+            model.load_state_dict(state)
+
+    check_transfers(wrapper, placement, save, load)
 
 
 OPTIONS = {
@@ -101,15 +254,12 @@ def start_run(wrapper, placement, seed, compile):
     return model, torch.optim.Adam(model.parameters(), lr=0.1 / (seed + 1))
 
 
-def next_output(model, optimizer, stance="force_eager"):
-    step(model, optimizer, stance)
+def next_output(model, optimizer):
+    step(model, optimizer)
     return output(model)
 
 
 def check_resume(wrapper, placement):
-    # Dynamo does not support flat parameters, so those wrappers run eagerly.
-    stance = "force_eager" if wrapper == "fsdp1_flat" else "default"
-    torch._dynamo.reset()
     names = []
     for saved_compiled in (True, False):
         first = start_run(wrapper, placement, 0, saved_compiled)
@@ -122,7 +272,7 @@ def check_resume(wrapper, placement):
         torch.save(optim_state, buffer := io.BytesIO())
         optim_state = torch.load(io.BytesIO(buffer.getvalue()), weights_only=False)
         set_state_dict(*second, model_state_dict=state, optim_state_dict=optim_state)
-        assert_close(next_output(*second, stance), next_output(*first))
+        assert_close(next_output(*second), next_output(*first))
     check.assertEqual(*names)
 
 
@@ -157,13 +307,6 @@ def resume_run(wrapper, placement, compile, partial, folder):
         else:
             set_optimizer_state_dict(model, optimizer, state["optim"])
     return output(model), next_output(model, optimizer)
-
-
-def fsdp2_divisor():
-    """What FSDP2 divides the ranks' summed gradients by. On gloo, it once did not."""
-    layer = shard(torch.nn.Linear(1, 2), "fsdp2")
-    layer(torch.ones(1)).sum().backward()
-    return dist.get_world_size() / layer.bias.grad.full_tensor()[0].item()
 
 
 def write_fsdp1_run(wrapper, placement):
@@ -202,87 +345,161 @@ def needs_own_api(wrapper, placement):
     return wrapper == "fsdp1_flat" and placement.endswith("_ac")
 
 
-def every_combination(test):
-    return parametrize("wrapper", WRAPPERS)(parametrize("placement", PLACEMENTS)(test))
+def check_old_run(wrapper, placement, folder, on_old_torch):
+    expected = on_old_torch(write_run, wrapper, placement, folder)
+    saved = dcp.FileSystemReader(folder).read_metadata().state_dict_metadata
+    check.assertIn("_orig_mod", str(list(saved)))
+    for compile, partial in ((True, False), (False, True)):
+        assert_close(resume_run(wrapper, placement, compile, partial, folder), expected)
+
+
+def check_old_fsdp1_run(wrapper, placement, on_old_torch):
+    *old, expected = on_old_torch(write_fsdp1_run, wrapper, placement)
+    check.assertIn("_orig_mod", str(list(old[1]["state"])))
+    methods = ["to_load", "scatter"]
+    if not needs_own_api(wrapper, placement):
+        methods.append("set_state_dict")
+    for compile in (True, False):
+        for method in methods:
+            state = copy.deepcopy(old)  # An optimizer adopts the tensors that it loads.
+            actual = resume_fsdp1_run(wrapper, placement, compile, method, *state)
+            assert_close(actual, expected)
+
+
+def parallelize(model, how):
+    """Find the modules as scripts do: by class, or by name."""
+    if how == "fsdp1":
+        policy = ModuleWrapPolicy({Block, nn.Linear})
+        options = {"device_id": device(), "use_orig_params": True}
+        return FSDP(model, auto_wrap_policy=policy, **options)
+    if how == "fsdp2":
+        for module in reversed(list(model.modules())):
+            if isinstance(module, (nn.Linear, Block, Net)):
+                fully_shard(module, mesh=mesh())
+        return model
+    first, second = (name for name, _ in model.named_modules() if name.endswith("fc"))
+    plan = {
+        first: ColwiseParallel(output_layouts=Replicate()),
+        second: RowwiseParallel(input_layouts=Replicate()),
+    }
+    return parallelize_module(model, mesh(), plan)
+
+
+def join_group(store, rank, size):
+    kind = "cuda" if torch.cuda.is_available() else "cpu"
+    if kind == "cuda":
+        torch.cuda.set_device(rank)
+    backend = dist.Backend.default_device_backend_map[kind]
+    dist.init_process_group(backend, f"file://{store}", rank=rank, world_size=size)
 
 
 @instantiate_parametrized_tests
-class TestAgainstTheEagerTwin(CleanKeysTestCase):
-    @every_combination
-    @parametrize("kind", ["full", "sharded"])
-    def test_state_dict(self, wrapper, placement, kind):
-        ranks().run(check_state_dict, wrapper, placement, kind)
+class TestCompiledCheckpoint(MultiProcessTestCase):
+    """Ranks are slow to start, so each test goes through many cases."""
 
-    @parametrize("placement", ["outside", "inside", "blocks"])
-    def test_local_state_dict(self, placement):
-        ranks().run(check_state_dict, "fsdp1_flat", placement, "local")
+    @property
+    def world_size(self):
+        return min(2, torch.cuda.device_count()) if torch.cuda.is_available() else 2
 
-    @every_combination
-    @parametrize("mode", OPTIONS)
-    def test_model_state_dict(self, wrapper, placement, mode):
-        if mode != "plain" and needs_own_api(wrapper, placement):
-            self.skipTest("fails on the eager twin")
-        ranks().run(check_model_state_dict, wrapper, placement, mode)
+    def setUp(self):
+        super().setUp()
+        self._spawn_processes()
 
-    @every_combination
-    def test_resume(self, wrapper, placement):
-        if needs_own_api(wrapper, placement):
-            self.skipTest("fails on the eager twin")
-        ranks().run(check_resume, wrapper, placement)
+    def tearDown(self):
+        super().tearDown()
+        shutil.rmtree(f"{self.file_name}.d", ignore_errors=True)
 
-    @every_combination
-    @parametrize("method", ["save", "async_save"])
-    def test_directory(self, wrapper, placement, method):
-        if method == "async_save" and wrapper.startswith("fsdp1"):
-            wrapper += "_mesh"  # async_save cannot stage a ShardedTensor.
-        ranks().run(check_directory, wrapper, placement, method, self.folder)
-
-
-@instantiate_parametrized_tests
-class TestOldRuns(CleanKeysTestCase):
-    @every_combination
-    def test_directory(self, wrapper, placement):
-        expected = stock_ranks().run(write_run, wrapper, placement, self.folder)
-        saved = dcp.FileSystemReader(self.folder).read_metadata().state_dict_metadata
-        self.assertTrue(any("_orig_mod" in key for key in saved))
-        for compile in (True, False):
-            for partial in (True, False):
-                args = (wrapper, placement, compile, partial, self.folder)
-                self.assertEqual(ranks().run(resume_run, *args), expected)
-
-    @parametrize("wrapper", ["fsdp1", "fsdp1_flat"])
-    @parametrize("placement", PLACEMENTS)
-    def test_fsdp1_optimizer(self, wrapper, placement):
-        *old, expected = stock_ranks().run(write_fsdp1_run, wrapper, placement)
-        self.assertTrue(any("_orig_mod" in name for name in old[1]["state"]))
-        methods = ["to_load", "scatter", "set_state_dict"]
-        for compile in (True, False):
-            for method in methods[: 2 if needs_own_api(wrapper, placement) else 3]:
-                args = (wrapper, placement, compile, method, *old)
-                self.assertEqual(ranks().run(resume_fsdp1_run, *args), expected)
+    @contextlib.contextmanager
+    def case(self, *names):
+        """Name the case if it fails, and yield a folder that all ranks agree on."""
+        if not dist.is_initialized():
+            join_group(self.file_name, self.rank, self.world_size)
+        torch._dynamo.reset()
+        try:
+            yield f"{self.file_name}.d/{'_'.join(names)}"
+        except BaseException as error:  # CheckpointException is not an Exception.
+            raise AssertionError(f"Failed for {names}") from error
 
     @parametrize("wrapper", WRAPPERS)
-    @parametrize("layout", ["eager", "compiled"])
-    def test_two_ranks_to_one_process(self, wrapper, layout):
-        expected = stock_ranks().run(write_run, wrapper, "blocks", self.folder)
-        model, optimizer = start_run("none", "outside", 1, layout == "compiled")
-        state = dict(zip(("model", "optim"), get_state_dict(model, optimizer)))
-        stored = {"module": state["model"]} if wrapper == "ddp" else state["model"]
-        dcp.load({**state, "model": stored}, checkpoint_id=self.folder)
-        set_state_dict(
-            model,
-            optimizer,
-            model_state_dict=state["model"],
-            optim_state_dict=state["optim"],
-        )
-        self.assertEqual(output(model), expected[0])
-        # One process has to see the batches of both ranks.
-        divisor = stock_ranks().run(fsdp2_divisor) if wrapper == "fsdp2" else 2
-        with torch.compiler.set_stance("force_eager"):
-            loss = sum(model(batch() + r).square().sum() for r in (0, 1))
-            (loss / divisor).backward()
-        optimizer.step()
-        self.assertEqual(output(model), expected[1])
+    def test_against_the_eager_twin(self, wrapper):
+        for placement in PLACEMENTS:
+            with self.case(placement) as folder:
+                for kind in ("full", "sharded"):
+                    check_state_dict(wrapper, placement, kind)
+                if wrapper == "fsdp1_flat" and not placement.endswith("_ac"):
+                    check_state_dict(wrapper, placement, "local")
+                check_model_state_dict(wrapper, placement, "plain")
+                if not needs_own_api(wrapper, placement):
+                    check_model_state_dict(wrapper, placement, "full")
+                    check_model_state_dict(wrapper, placement, "broadcast")
+                    check_resume(wrapper, placement)
+                check_directory(wrapper, placement, "save", folder)
+                # async_save cannot stage a ShardedTensor.
+                staged = f"{wrapper}_mesh" if "fsdp1" in wrapper else wrapper
+                check_directory(staged, placement, "async_save", f"{folder}_async")
+
+    @parametrize("family", ["ddp", "fsdp1", "fsdp2"])
+    def test_old_runs_resume(self, family):
+        def on_old_torch(function, *args):
+            return pickle.loads(pool.submit(as_pickle, function, *args).result())
+
+        context = multiprocessing.get_context("spawn")
+        with ProcessPoolExecutor(1, context) as pool:
+            with mock.patch.dict(os.environ, TORCH_COMPILE_CLEAN_KEYS="0"):
+                store = f"{self.file_name}.old"
+                on_old_torch(join_group, store, self.rank, self.world_size)
+            wrappers = [name for name in WRAPPERS if name.startswith(family)]
+            for wrapper, placement in itertools.product(wrappers, PLACEMENTS):
+                with self.case(wrapper, placement) as folder:
+                    check_old_run(wrapper, placement, folder, on_old_torch)
+                    if family == "fsdp1":
+                        check_old_fsdp1_run(wrapper, placement, on_old_torch)
+
+    @parametrize("how", ["fsdp1", "fsdp2", "tensor_parallel"])
+    def test_compiled_modules_are_found_and_wrapped_once(self, how):
+        def run(before=(), after=()):
+            torch.manual_seed(0)
+            model = Net().to(device())
+            for path in before:
+                model = wrap(model, path)
+            model = parallelize(model, how)
+            for path in after:
+                model = wrap(model, path)
+            counters.clear()
+            step(model, torch.optim.SGD(model.parameters(), lr=0.1))
+            self.assertEqual(bool(counters["frames"]), bool(before or after))
+            kinds = [(n, m.__class__.__name__) for n, m in model.named_modules()]
+            types = [type(p).__name__ for p in model.parameters()]
+            return kinds, types, output(model)
+
+        blocks, leaf = ["blocks.0", "blocks.1"], ["blocks.0.fc"]
+        with self.case("twin"):
+            twin = run()
+        for before, after in (([""], []), (blocks, []), (leaf, []), (blocks, [""])):
+            with self.case(*before, "then", *after):
+                self.assertEqual(run(before, after), twin)
+
+    def test_rules_for_keys(self):
+        with self.case("two spellings of a sharded tensor"):
+            weight = shard(nn.Linear(2, 2).to(device()), "fsdp2").weight
+            # Only one rank has both, so comparing them must not be a collective.
+            state = {"w": weight, "_orig_mod.w": weight.detach()}
+            if self.rank == 0:
+                with no_warnings():
+                    keys = nn.Identity().load_state_dict(state, False)
+                self.assertEqual(keys.unexpected_keys, ["w"])
+
+        options = StateDictOptions(full_state_dict=True)
+        for wrapper in ("ddp", "fsdp1", "fsdp2"):
+            with self.case(wrapper):
+                models = [compiled(with_own_child([], True).to(device())) for _ in "ab"]
+                a, b = (
+                    DDP(m) if wrapper == "ddp" else shard(m, wrapper) for m in models
+                )
+                state = get_model_state_dict(a, options=options)
+                self.assertIn("outer._orig_mod.fc.weight", state)
+                set_model_state_dict(b, dict(state), options=options)
+                check_same(get_model_state_dict(b, options=options), state)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,8 @@
 # Owner(s): ["oncall: distributed"]
 
+"""Old keys in dcp.load and the state_dict API, in one process."""
+
 import copy
-import os
 import sys
 from pathlib import Path
 from unittest import mock
@@ -11,14 +12,13 @@ import torch.distributed as dist
 from torch import nn
 from torch.testing._internal.common_utils import (
     instantiate_parametrized_tests,
-    IS_WINDOWS,
     parametrize,
     run_tests,
 )
 
 
-if IS_WINDOWS or not dist.is_available():
-    print("Two ranks are not available, skipping tests", file=sys.stderr)
+if not dist.is_available():
+    print("Distributed not available, skipping tests", file=sys.stderr)
     sys.exit(0)
 
 import torch.distributed.checkpoint as dcp
@@ -36,7 +36,6 @@ from torch.distributed.checkpoint.state_dict import (
 )
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 from torch.distributed.fsdp import OptimStateKeyType
-from torch.nn.parallel import DistributedDataParallel as DDP
 
 
 sys.path.append(str(Path(__file__).absolute().parents[2] / "dynamo"))
@@ -45,12 +44,11 @@ from clean_keys_models import (
     CleanKeysTestCase,
     compiled,
     saved,
+    with_old_keys,
     with_own_child,
     wrap,
     WRAPPED,
 )
-from clean_keys_parallel import check, check_same, shard
-from clean_keys_processes import Processes, ranks, stock
 
 
 def write_model(layout, folder):
@@ -72,11 +70,10 @@ def checkpointed(seed, compile=True):
     return wrap(model, "blocks.0", checkpoint_wrapper)
 
 
-def trained(seed, flatten, compile=True):
+def trained(seed, compile=True):
     model = checkpointed(seed, compile)
-    if flatten and torch.__version__ < "2.7":  # It cannot unflatten tied weights.
-        model.head.weight = nn.Parameter(torch.rand(4, 4))
-    optimizer = torch.optim.Adam(model.parameters(), lr=0.1 / (seed + 1))
+    model.head.weight = nn.Parameter(torch.rand(4, 4))  # Each has one name.
+    optimizer = torch.optim.Adam(model.named_parameters(), lr=0.1 / (seed + 1))
     for parameter in model.parameters():
         parameter.grad = torch.rand_like(parameter)
     optimizer.step()
@@ -85,26 +82,7 @@ def trained(seed, flatten, compile=True):
 
 def optimizer_state(flatten):
     options = StateDictOptions(flatten_optimizer_state_dict=flatten)
-    return get_optimizer_state_dict(*trained(0, flatten), options=options)
-
-
-def check_own_child_under(wrapper):
-    models = [compiled(with_own_child([], clash=True)) for _ in range(2)]
-    models = [DDP(m) if wrapper == "ddp" else shard(m, wrapper) for m in models]
-    options = StateDictOptions(full_state_dict=True)
-    state = get_model_state_dict(models[0], options=options)
-    check.assertIn("outer._orig_mod.fc.weight", state)
-    set_model_state_dict(models[1], dict(state), options=options)
-    check_same(get_model_state_dict(models[1], options=options), state)
-
-
-def behaviour(folder):
-    """What the switch has to restore."""
-    state, planner = saved(seed=1), dcp.DefaultLoadPlanner(allow_partial_load=True)
-    dcp.load({"model": state}, checkpoint_id=folder, planner=planner)
-    osd = {"state": {0: {}}, "param_groups": [{"params": [0]}]}
-    rekeyed = FSDP.rekey_optim_state_dict(osd, OptimStateKeyType.PARAM_ID, build())
-    return state, list(get_model_state_dict(checkpointed(0))), rekeyed is osd
+    return get_optimizer_state_dict(*trained(0), options=options)
 
 
 @instantiate_parametrized_tests
@@ -118,7 +96,7 @@ class TestStateDictApi(CleanKeysTestCase):
     @parametrize("layout", WRAPPED)
     @parametrize("spelling", ["clean", "old"])
     def test_callers_dict_can_be_used_again(self, layout, spelling):
-        state = saved() if spelling == "clean" else stock().run(saved, "blocks")
+        state = saved() if spelling == "clean" else with_old_keys(saved, "blocks")
         before = copy.deepcopy(state)
         for model in (build(layout, seed=1), build(layout, seed=2), build(seed=3)):
             set_model_state_dict(model, state)
@@ -132,19 +110,20 @@ class TestStateDictApi(CleanKeysTestCase):
         own = "outer._orig_mod.fc.bias"
         self.assertEqual(_get_fqns(with_own_child(["outer"], clash=True), own), {own})
 
-    @parametrize("wrapper", ["ddp", "fsdp1", "fsdp2"])
-    def test_own_child_named_orig_mod(self, wrapper):
-        ranks().run(check_own_child_under, wrapper)
-
     @parametrize("flatten", [True, False])
     @parametrize("compile", [True, False])
     def test_optimizer_names_that_had_the_segment(self, flatten, compile):
-        old = stock().run(optimizer_state, flatten)
+        old = with_old_keys(optimizer_state, flatten)
         self.assertIn("_orig_mod", str(old))
-        model, optimizer = trained(1, flatten, compile)
+        model, optimizer = trained(1, compile)
         options = StateDictOptions(flatten_optimizer_state_dict=flatten)
         set_optimizer_state_dict(model, optimizer, old, options=options)
-        self.assertEqual(optimizer.state_dict(), trained(0, flatten)[1].state_dict())
+        self.assertEqual(optimizer.state_dict(), trained(0)[1].state_dict())
+
+    def test_real_child_of_a_compiled_module(self):
+        source, model = with_own_child([], True), with_own_child(["outer"], True)
+        set_model_state_dict(model, get_model_state_dict(source))
+        self.assertSameState(model.state_dict(), source.state_dict())
 
     def test_rekey_takes_old_names(self):
         model = compiled(nn.Linear(1, 1))
@@ -176,13 +155,13 @@ class TestLoadPlan(CleanKeysTestCase):
     @parametrize("source", WRAPPED)
     @parametrize("target", ["eager", "root", "blocks"])
     def test_old_directory(self, source, target):
-        stock().run(write_model, source, self.folder)
+        with_old_keys(write_model, source, self.folder)
         model = build(target, seed=1)
         dcp.load({"model": model}, checkpoint_id=self.folder)
         self.assertHasWeightsOf(model, seed=0)
 
     def test_old_directory_without_flattening(self):
-        dcp.save(stock().run(saved, "root"), checkpoint_id=self.folder)
+        dcp.save(with_old_keys(saved, "root"), checkpoint_id=self.folder)
         state = saved(seed=1)
         planner = dcp.DefaultLoadPlanner(False, False)
         dcp.load(state, checkpoint_id=self.folder, planner=planner)
@@ -192,14 +171,14 @@ class TestLoadPlan(CleanKeysTestCase):
         old = {
             "model": {"_orig_mod.w": torch.ones(1), "_orig_mod._extra_state": {"a": 1}}
         }
-        stock().run(write_as_2_3, old, self.folder)
+        with_old_keys(write_as_2_3, old, self.folder)
         state = {"model": {"w": torch.zeros(1), "_extra_state": {"a": 0}}}
         dcp.load(state, checkpoint_id=self.folder)
         self.assertEqual(state["model"], {"w": torch.ones(1), "_extra_state": {"a": 1}})
 
     @parametrize("path", ["", "outer", "outer._orig_mod"])
     def test_own_child_named_orig_mod(self, path):
-        stock().run(write_with_own_child, [path], self.folder)
+        with_old_keys(write_with_own_child, [path], self.folder)
         torch.manual_seed(0)
         expected, model = (with_own_child([], clash=True) for _ in range(2))
         dcp.load({"model": model}, checkpoint_id=self.folder)
@@ -224,13 +203,9 @@ class TestLoadPlan(CleanKeysTestCase):
         with self.assertRaisesRegex(dcp.CheckpointException, "Cannot tell which"):
             self.load(stored, ["a.w"], allow_partial_load=True)
 
-    def test_off_is_stock(self):
-        stock().run(write_model, "root", self.folder)
-        off = Processes(1, {**os.environ, "TORCH_COMPILE_CLEAN_KEYS": "0"})
-        self.addCleanup(off.cleanup.close)
-        expected = stock().run(behaviour, self.folder)
-        self.assertEqual(off.run(behaviour, self.folder), expected)
-        self.assertNotEqual(behaviour(self.folder)[0], expected[0])
+    def test_old_keys_asked_for_by_name(self):
+        stored = {"_orig_mod.a": 1, "_orig_mod._orig_mod.a": 2}
+        self.assertEqual(self.load(stored, stored), stored)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,8 @@
 # Owner(s): ["module: dynamo"]
 
+"""Overrides of state_dict and load_state_dict, and hooks on a wrapper."""
+
+import copy
 import os
 import sys
 from collections import OrderedDict
@@ -71,6 +74,48 @@ class TestOverrides(CleanKeysTestCase):
         )
         self.assertEqual([m is model for m in seen], [True] * 4 * hooks)
 
+    def test_state_dict_among_other_mappings(self):
+        def named(model_cfg=None, state_dict=None):
+            return model_cfg, state_dict
+
+        def first(weights, strict=True, model_cfg=None):
+            return model_cfg, weights
+
+        def by_keyword(**kwargs):
+            return kwargs["model_cfg"], kwargs["state_dict"]
+
+        config, old, inner = {"_orig_mod.b": 2}, {"_orig_mod.a": 1}, nn.Identity()
+        for inner.load_state_dict, args, kwargs in (
+            (named, (), {"model_cfg": config, "state_dict": old}),
+            (named, (config, old), {}),
+            (first, (), {"model_cfg": config, "weights": old}),
+            (first, (old,), {"model_cfg": config}),
+            (by_keyword, (), {"model_cfg": config, "state_dict": old}),
+        ):
+            result = compiled(inner).load_state_dict(*args, **kwargs)
+            self.assertEqual(result, (config, {"a": 1}))
+
+    def test_override_that_copies_its_module(self):
+        class Averaged(Versioned):
+            def load_state_dict(self, state_dict):
+                copies.append(copy.deepcopy(self))
+                super(Averaged, copies[0]).load_state_dict({}, strict=False)
+                return super().load_state_dict(state_dict)
+
+        model, copies, seen = compiled(Averaged()), [], []
+        model.register_load_state_dict_post_hook(lambda _, keys: seen.append(keys))
+        model.load_state_dict(Versioned().state_dict())
+        self.assertFalse(copies[0]._load_state_dict_post_hooks)
+        self.assertEqual(seen, [([], [])])
+
+    def test_failed_load_leaves_nothing_behind(self):
+        model, seen = compiled(Versioned()), []
+        model.register_load_state_dict_post_hook(lambda _, keys: seen.append(keys))
+        with self.assertRaises(TypeError):
+            model.load_state_dict("model.pt")
+        model._orig_mod.load_state_dict(Versioned().state_dict())
+        self.assertEqual(seen, [])
+
     def test_result_is_returned_as_it_is(self):
         inner = nn.Identity()
         inner.state_dict = lambda destination: {"filtered": 1}
@@ -135,6 +180,15 @@ class TestHooksOnTheWrapper(CleanKeysTestCase):
                 ("wrapper", *after),
             ],
         )
+
+    def test_load_post_hooks_run_from_the_inside_out(self):
+        outer, middle, _ = place("nested")
+        modules, calls = [middle._orig_mod, middle, outer], []
+        for module in modules:
+            module.register_load_state_dict_post_hook(lambda m, _: calls.append(id(m)))
+        for model in (outer, nn.Sequential(outer)):
+            model.load_state_dict(model.state_dict())
+        self.assertEqual(calls, [id(module) for module in modules] * 2)
 
     def test_save_pre_hook_on_its_own(self):
         model = compiled(Versioned())
@@ -208,13 +262,13 @@ class TestHooksOnTheWrapper(CleanKeysTestCase):
         state = Versioned().state_dict(prefix=prefix)
         model.load_state_dict(state)
         self.assertEqual(wrapper.scale, state[f"{prefix}scale"])
+        self.assertEqual(list(state), [f"{prefix}scale"])
 
     @everywhere
     def test_post_hook_may_excuse_keys(self, where):
         model, wrapper, prefix = place(where)
         with self.assertRaisesRegex(RuntimeError, f'Missing key.*"{prefix}scale"'):
             model.load_state_dict({})
-        self.assertFalse(wrapper._orig_mod._load_state_dict_post_hooks)
         wrapper.register_load_state_dict_post_hook(lambda _, keys: keys[0].clear())
         self.assertEqual(model.load_state_dict({}), ([], []))
 

@@ -1,4 +1,4 @@
-"""Long-lived child processes that run a test's functions, as ranks or on stock torch."""
+"""Child processes that run a test's functions, as ranks or on stock torch."""
 
 import atexit
 import contextlib
@@ -20,14 +20,11 @@ import torch.distributed as dist
 
 
 TIMEOUT = 300
+TESTS = Path(__file__).absolute().parent
 
 
 def stock_environment():
-    """Where no unpatched torch is on offer, the switch stands in for one."""
-    env = dict(os.environ)
-    if (path := env.get("PYTORCH_TEST_STOCK_PYTHONPATH")) is None:
-        return {**env, "TORCH_COMPILE_CLEAN_KEYS": "0"}
-    return {**env, "PYTHONPATH": path}
+    return {**os.environ, "PYTHONPATH": os.environ["PYTORCH_TEST_STOCK_PYTHONPATH"]}
 
 
 def _send(connection, value):
@@ -63,9 +60,10 @@ class Processes:
         if not self.connections:
             self._start()
         path, results = Path(inspect.getfile(function)).absolute(), {}
+        search = [folder for folder in sys.path if Path(folder).is_relative_to(TESTS)]
         try:
             for connection in self.connections:
-                _send(connection, (str(path.parent), path.stem, function.__name__))
+                _send(connection, (search, path.stem, function.__name__))
                 _send(connection, args)
             while waiting := [c for c in self.connections if c not in results]:
                 if not (ready := multiprocessing.connection.wait(waiting, TIMEOUT)):
@@ -81,10 +79,13 @@ class Processes:
 
 
 @functools.cache
-def ranks(backend="gloo"):
-    # NCCL needs a GPU for each rank.
-    count = min(2, torch.cuda.device_count()) if backend == "nccl" else 2
-    return Processes(count, None, backend)
+def ranks():
+    return Processes(2, None, "gloo")
+
+
+@functools.cache
+def switched_off():
+    return Processes(1, {**os.environ, "TORCH_COMPILE_CLEAN_KEYS": "0"})
 
 
 @functools.cache
@@ -100,8 +101,6 @@ def stock():
 def _serve(descriptor, backend, rank, count, folder):
     connection = multiprocessing.connection.Connection(int(descriptor))
     torch.set_num_threads(1)
-    if backend == "nccl":
-        torch.cuda.set_device(int(rank))
     if backend:
         dist.init_process_group(
             backend,
@@ -112,12 +111,11 @@ def _serve(descriptor, backend, rank, count, folder):
         )
     while True:
         try:
-            parent, module, name = _receive(connection)
+            search, module, name = _receive(connection)
         except EOFError:
             return
         try:
-            if parent not in sys.path:
-                sys.path.append(parent)
+            sys.path += [folder for folder in search if folder not in sys.path]
             function = getattr(importlib.import_module(module), name)
             _send(connection, (None, function(*_receive(connection))))
         except BaseException:  # CheckpointException is not an Exception.

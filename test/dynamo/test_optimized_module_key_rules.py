@@ -1,0 +1,163 @@
+# Owner(s): ["module: dynamo"]
+
+"""Which segments of a key are a wrapper's. See Note [Clean keys]."""
+
+import os
+import subprocess
+import sys
+import warnings
+from collections import OrderedDict
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import torch
+from torch import nn
+from torch.nn._clean_keys import clean_names, clean_state_dict, match_to, strip
+from torch.testing._internal.common_utils import (
+    instantiate_parametrized_tests,
+    parametrize,
+    run_tests,
+    TestCase,
+)
+
+
+def with_real_child():
+    """A model whose author called a child _orig_mod. Both have a module `fc`."""
+    child = nn.ModuleDict({"fc": nn.PReLU(), "inner": nn.PReLU()})
+    model = nn.ModuleDict({"_orig_mod": child, "fc": nn.PReLU(), "outer": nn.PReLU()})
+    model.add_module("absent", None)
+    model.register_buffer("count", torch.ones(1))
+    return model
+
+
+@instantiate_parametrized_tests
+class TestKeyRules(TestCase):
+    @settings(derandomize=True, database=None, deadline=None)
+    @given(
+        st.lists(
+            st.sampled_from(["_orig_mod", "my_orig_mod", "_orig_mod2", "a\0", ""]),
+            min_size=1,
+        )
+    )
+    def test_only_whole_segments_are_dropped(self, parts):
+        kept = [part for part in parts[:-1] if part != "_orig_mod"] + parts[-1:]
+        self.assertEqual(strip(".".join(parts)), ".".join(kept))
+        self.assertEqual(match_to([".".join(parts)], []), [".".join(kept)])
+
+    def test_names_that_are_left_alone(self):
+        names = [7, "a._orig_mod.w", "b._orig_mod.w"]
+        self.assertEqual(clean_names(nn.PReLU(), names), [7, "a.w", "b.w"])
+        self.assertEqual(clean_names(nn.PReLU(), names, "a."), [7, "a.w", names[2]])
+        state = nn.PReLU().state_dict()
+        self.assertIs(clean_state_dict(nn.PReLU(), state), state)
+
+    @parametrize("on_model", [0, 1, 2])
+    @parametrize("on_child", [0, 1])
+    def test_real_child(self, on_model, on_child):
+        model = with_real_child()
+        clean = list(model.state_dict())
+        old = [
+            "_orig_mod." * (on_model + on_child * key.startswith("_orig_mod.")) + key
+            for key in clean
+        ]
+        self.assertEqual(clean_names(model, old), clean)
+        self.assertEqual(match_to(old, clean), clean)
+
+    @parametrize(
+        "names,expected",
+        [
+            (["_orig_mod.fc.weight"], ["_orig_mod.fc.weight"]),
+            (["_orig_mod.outer.weight"], ["outer.weight"]),
+            (["_orig_mod.count"], ["count"]),
+            (["_orig_mod.absent.x"], ["_orig_mod.absent.x"]),
+            (["absent._orig_mod.x"], ["absent.x"]),
+            (["count", "_orig_mod.outer.weight"], ["count", "outer.weight"]),
+            (["count", "_orig_mod.inner.weight"], ["count", "_orig_mod.inner.weight"]),
+        ],
+        lambda names, expected: "_".join(names).replace(".", "_"),
+    )
+    def test_real_child_in_a_partial_or_mixed_dict(self, names, expected):
+        self.assertEqual(clean_names(with_real_child(), names), expected)
+
+    def test_real_child_inside_a_level_that_keys_omit(self):
+        model = nn.ModuleDict({"_checkpoint_wrapped_module": with_real_child()})
+        for keys in (list(model.state_dict()), list(with_real_child().state_dict())):
+            self.assertEqual(clean_names(model, keys), keys)
+
+    @parametrize("make", [nn.PReLU, with_real_child], lambda make: make.__name__)
+    def test_model_that_holds_itself(self, make):
+        model = make()
+        model.me = model
+        self.assertEqual(clean_names(model, ["me._orig_mod.me.x"]), ["me.me.x"])
+        self.assertEqual(clean_names(model, ["a._orig_mod.x"]), ["a.x"])
+
+    @parametrize("order", [1, -1])
+    def test_inner_metadata_wins(self, order):
+        entries = [("", {"version": 1}), ("_orig_mod", {"version": 3})]
+        state = OrderedDict(weight=1)  # As after stripping the keys by hand.
+        state._metadata = OrderedDict(entries[::order])
+        clean = clean_state_dict(nn.PReLU(), state)
+        self.assertEqual((clean, clean._metadata), (state, {"": {"version": 3}}))
+        self.assertEqual(len(state._metadata), 2)
+
+    def test_two_spellings_of_the_same_value(self):
+        weight = nn.Parameter(torch.tensor([1, torch.nan]))
+        meta, opaque = weight.to("meta"), object()
+        for a, b in (
+            (weight, weight.detach()),
+            (weight.detach(), weight.detach().clone()),
+            (meta, meta.detach()),
+            ({"step": 1.5}, {"step": 1.5}),
+            ("ab", "a" + chr(98)),
+            (opaque, opaque),
+        ):
+            with warnings.catch_warnings():
+                warnings.simplefilter("error")
+                clean = clean_state_dict(nn.PReLU(), {"w": a, "_orig_mod.w": b})
+            self.assertIs(clean["w"], b)
+
+    def test_two_spellings_of_different_values(self):
+        later = torch.ones(1)
+        for other in (later + 1e-6, later.to("meta"), later.to_sparse(), None, "a"):
+            state = {"w": other, "_orig_mod.w": later, "v": 1, "_orig_mod.v": 2}
+            with warnings.catch_warnings(record=True) as caught:
+                warnings.simplefilter("always")
+                self.assertIs(clean_state_dict(nn.PReLU(), state)["w"], later)
+            (warning,) = caught
+            self.assertExpectedInline(
+                str(warning.message),
+                """state_dict has different values for "w" and "_orig_mod.w", two spellings of one key. Of each such pair, the later entry is loaded.""",
+            )
+
+
+class TestSwitch(TestCase):
+    def clean_with(self, value):
+        code = (
+            "import sys, torch; from torch.nn._clean_keys import clean_names;"
+            "print(*clean_names(torch.nn.PReLU(), ['_orig_mod.weight']));"
+            "sys.exit('torch._dynamo' in sys.modules)"
+        )
+        env = {**os.environ, "TORCH_COMPILE_CLEAN_KEYS": value}
+        if value is None:
+            del env["TORCH_COMPILE_CLEAN_KEYS"]
+        command = [sys.executable, "-c", code]
+        result = subprocess.run(command, env=env, capture_output=True, text=True)
+        return (result.stderr if result.returncode else result.stdout).splitlines()[-1]
+
+    def test_on_and_off_without_dynamo(self):
+        self.assertEqual(self.clean_with("1"), "weight")
+        self.assertEqual(self.clean_with("0"), "_orig_mod.weight")
+
+    def test_empty_means_unset(self):
+        self.assertEqual(self.clean_with(""), self.clean_with(None))
+
+    def test_bad_value(self):
+        self.assertExpectedInline(
+            self.clean_with("true"),
+            """ValueError: TORCH_COMPILE_CLEAN_KEYS must be 0 or 1, got 'true'""",
+        )
+
+
+if __name__ == "__main__":
+    run_tests()

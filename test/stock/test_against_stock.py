@@ -1,0 +1,215 @@
+"""The tests that go upstream have only the switch. These have the unpatched torch."""
+
+import io
+import logging
+import subprocess
+import sys
+from unittest import mock
+
+import pytest
+from test_compiled_checkpoint import (
+    batch,
+    resume_fsdp1_run,
+    resume_run,
+    shard,
+    start_run,
+    WRAPPERS,
+    write_fsdp1_run,
+    write_run,
+)
+from test_compiled_checkpoint import output as parallel_output
+from test_compiled_checkpoint_keys import checkpointed, write_model
+
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from clean_keys_models import (
+    build,
+    compiled,
+    LAYOUTS,
+    no_warnings,
+    output,
+    saved,
+    WRAPPED,
+)
+from clean_keys_processes import ranks, stock, stock_ranks, switched_off
+from torch.distributed.checkpoint.state_dict import (
+    get_model_state_dict,
+    get_state_dict,
+    set_state_dict,
+)
+from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
+from torch.distributed.fsdp import OptimStateKeyType
+from torch.testing import assert_close
+
+
+pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
+
+
+def behaviour():
+    """What the switch has to restore."""
+    result = []
+    for layout in LAYOUTS:
+        model = build(layout)
+        result += [list(saved(layout)), list(saved(layout)._metadata.items())]
+        result.append([(name, m.__class__) for name, m in model.named_modules()])
+        result += [
+            repr(model),
+            [len(m._load_state_dict_pre_hooks) for m in model.modules()],
+        ]
+        for source in LAYOUTS:
+            result.append(list(model.load_state_dict(saved(source), strict=False)))
+    model, state = build(), saved("root")
+    model.register_load_state_dict_pre_hook(
+        lambda _, given, *args: result.append(given._metadata is state._metadata)
+    )
+    model.load_state_dict(state, strict=False)
+    optimizer = torch.optim.SGD(build().parameters())
+    optimizer.load_state_dict(
+        torch.optim.SGD(build("root").named_parameters()).state_dict()
+    )
+    result.append(optimizer.state_dict())
+    with mock.patch.object(logging.Logger, "warning") as warning:
+        torch.save(state, file := io.BytesIO())
+        torch.load(io.BytesIO(file.getvalue()))
+        build().load_state_dict(state, strict=False)
+    result.append(warning.call_count)
+    try:
+        torch.func.functional_call(build(), {"_orig_mod.stem.bias": torch.ones(4)})
+    except (AttributeError, TypeError) as error:
+        result.append(str(error))
+    return result
+
+
+def distributed_behaviour(folder):
+    """What the switch has to restore."""
+    state, planner = saved(seed=1), dcp.DefaultLoadPlanner(allow_partial_load=True)
+    dcp.load({"model": state}, checkpoint_id=folder, planner=planner)
+    osd = {"state": {0: {}}, "param_groups": [{"params": [0]}]}
+    rekeyed = FSDP.rekey_optim_state_dict(osd, OptimStateKeyType.PARAM_ID, build())
+    return (
+        {k: torch.as_tensor(v).tolist() for k, v in state.items()},
+        list(get_model_state_dict(checkpointed(0))),
+        rekeyed is osd,
+    )
+
+
+def test_off_is_stock():
+    assert switched_off().run(behaviour) == stock().run(behaviour) != behaviour()
+
+
+def test_off_is_stock_in_distributed_checkpoints(tmp_path):
+    stock().run(write_model, "root", tmp_path)
+    expected = stock().run(distributed_behaviour, tmp_path)
+    assert switched_off().run(distributed_behaviour, tmp_path) == expected
+    assert distributed_behaviour(tmp_path) != expected
+
+
+@pytest.mark.parametrize("source", WRAPPED)
+def test_checkpoint_loads_into_every_layout(source):
+    old = stock().run(saved, source)
+    assert any("_orig_mod." in key for key in old)
+    for target in LAYOUTS:
+        with no_warnings():
+            (model := build(target, seed=1)).load_state_dict(old)
+        assert output(model).equal(output(build()))
+
+
+@pytest.mark.parametrize("writer", ["stock", "first release"])
+@pytest.mark.parametrize("layout", WRAPPED)
+def test_whole_model_is_unpickled_compiled(first_release_torch, writer, layout):
+    processes = stock() if writer == "stock" else first_release_torch
+    model = processes.run(build, layout)
+    assert [type(m) for m in model.modules()] == [
+        type(m) for m in build(layout).modules()
+    ]
+    assert list(model.state_dict()) == list(saved())
+    assert output(model).equal(output(build()))
+
+
+def test_checkpoint_of_the_first_release(first_release_torch):
+    state = first_release_torch.run(saved, "nested")
+    (model := build("blocks", seed=1)).load_state_dict(state)
+    assert list(state) == list(saved()) and output(model).equal(output(build()))
+
+
+@pytest.mark.parametrize("wrapper", WRAPPERS)
+def test_directory_resumes_on_two_ranks(wrapper, tmp_path):
+    expected = stock_ranks().run(write_run, wrapper, "inside", tmp_path)
+    assert_close(
+        ranks().run(resume_run, wrapper, "inside", True, False, tmp_path), expected
+    )
+
+
+def test_fsdp1_optimizer_resumes():
+    *old, expected = stock_ranks().run(write_fsdp1_run, "fsdp1", "blocks")
+    args = ("fsdp1", "blocks", True, "to_load", *old)
+    assert_close(ranks().run(resume_fsdp1_run, *args), expected)
+
+
+def fsdp2_divisor():
+    """What FSDP2 divides the ranks' summed gradients by. On gloo, it once did not."""
+    layer = shard(torch.nn.Linear(1, 2), "fsdp2")
+    layer(torch.ones(1)).sum().backward()
+    return dist.get_world_size() / layer.bias.grad.full_tensor()[0].item()
+
+
+@pytest.mark.parametrize("wrapper", WRAPPERS)
+@pytest.mark.parametrize("layout", ["eager", "compiled"])
+def test_two_ranks_to_one_process(wrapper, layout, tmp_path):
+    expected = stock_ranks().run(write_run, wrapper, "blocks", tmp_path)
+    model, optimizer = start_run("none", "outside", 1, layout == "compiled")
+    state = dict(zip(("model", "optim"), get_state_dict(model, optimizer)))
+    stored = {"module": state["model"]} if wrapper == "ddp" else state["model"]
+    dcp.load({**state, "model": stored}, checkpoint_id=tmp_path)
+    set_state_dict(
+        model,
+        optimizer,
+        model_state_dict=state["model"],
+        optim_state_dict=state["optim"],
+    )
+    assert_close(parallel_output(model), expected[0])
+    # One process has to see the batches of both ranks.
+    divisor = stock_ranks().run(fsdp2_divisor) if wrapper == "fsdp2" else 2
+    with torch.compiler.set_stance("force_eager"):
+        loss = sum(model(batch() + r).square().sum() for r in (0, 1))
+        (loss / divisor).backward()
+    optimizer.step()
+    assert_close(parallel_output(model), expected[1])
+
+
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="needs TorchScript")
+def test_scripted_module_inside_a_wrapper():
+    source, model = (
+        torch.nn.Sequential(torch.jit.script(torch.nn.Linear(4, 4))) for _ in "ab"
+    )
+    old = source.state_dict(prefix="_orig_mod.")
+    for state in (old, source.state_dict()):
+        compiled(model).load_state_dict(state)
+        assert output(model).equal(output(source))
+        torch.nn.init.zeros_(model[0].bias)
+
+
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="torch.load cannot read them")
+def test_notice_for_a_safetensors_file(tmp_path, caplog, monkeypatch):
+    from safetensors.torch import save_file
+
+    monkeypatch.setattr(torch.nn._old_key_notices, "_has_noticed_file", False)
+    save_file({"_orig_mod.w": torch.ones(1)}, tmp_path / "m.safetensors")
+    assert list(torch.load(tmp_path / "m.safetensors")) == ["_orig_mod.w"]
+    assert "will skip them" in caplog.text
+
+
+def test_notice_is_visible_by_default_and_is_no_warning(tmp_path):
+    torch.save(stock().run(saved, "root"), tmp_path / "m.pt")
+    code = "import sys, torch; torch.load(sys.argv[1]); torch.load(sys.argv[1])"
+    command = [
+        sys.executable,
+        "-W",
+        "error::UserWarning",
+        "-c",
+        code,
+        tmp_path / "m.pt",
+    ]
+    result = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert result.stderr.count("will skip them") == 1
