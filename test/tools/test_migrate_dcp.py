@@ -1,19 +1,15 @@
 import os
 import pickle
-import sys
 
 import pytest
 from checkpoints import assert_refused, assert_same, tensors
-from tool_helpers import REPO, snapshot
+from test_compiled_checkpoint import resume_run, write_run
+from tool_helpers import snapshot
 
 import torch
 import torch.distributed.checkpoint as dcp
 from clean_keys_processes import ranks, stock, stock_ranks
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
-
-
-sys.path.append(str(REPO / "test/distributed/checkpoint"))
-from test_compiled_checkpoint import resume_run, write_run
 
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
@@ -58,6 +54,12 @@ def test_names_in_keys_paths_and_values(cli, migrate, folder):
     assert_same(contents(new), training_state(""))
     assert cli("migrate", "--in-place", folder)[0] == 0
     assert snapshot(folder) == snapshot(new) and data.items() <= snapshot(new).items()
+
+
+def test_strings_that_are_left_are_named(cli, tmp_path):
+    dcp_save({"note": "_orig_mod.a", "watch": ["_orig_mod.b"]}, tmp_path)
+    code, text = cli("migrate", "--check", tmp_path)
+    assert code == 0 and "a' at ['note'] is left" in text and "['watch'][0]" in text
 
 
 def test_old_names_only_in_values(migrate, tmp_path):
@@ -108,3 +110,35 @@ def test_metadata_that_would_run_code(cli, folder, tmp_path):
 @pytest.mark.parametrize("name", [".metadata", "__0_0.distcp"])
 def test_part_of_a_directory(cli, folder, name):
     assert_refused(cli, folder / name, name, "Name")
+
+
+@pytest.mark.skipif(torch.__version__ < "2.9", reason="needs the Hugging Face storage")
+def test_hugging_face_storage(migrate, tmp_path):
+    writer = dcp.HuggingFaceStorageWriter(str(tmp_path / "run"))
+    dcp.save(tensors(), storage_writer=writer)
+    state = {name: torch.zeros(3, dtype=torch.long) for name in "ab"}
+    reader = dcp.HuggingFaceStorageReader(str(migrate(tmp_path / "run")))
+    dcp.load(state, storage_reader=reader)
+    assert_same(state, tensors(""))
+
+
+@pytest.mark.skipif(torch.__version__ < "2.7", reason="needs DCP's extensions")
+@pytest.mark.parametrize("named", [False, True])
+def test_extensions(cli, migrate, tmp_path, named):
+    from torch.testing._internal.distributed import checkpoint_utils as utils
+
+    def state(prefix, value):
+        name = f"{prefix}a" if named else 0
+        groups = [{"params": [name], "lr": value}]
+        optimizer = {"state": {name: torch.tensor(value)}, "param_groups": groups}
+        return {"model": {f"{prefix}a": torch.tensor(value)}, "optim": optimizer}
+
+    writer = dcp.FileSystemWriter(tmp_path / "run", _extensions=[utils.Rot13Example()])
+    dcp.save(state("_orig_mod.", 1), storage_writer=writer)
+    if named:
+        assert_refused(cli, tmp_path / "run", "encoded by an extension")
+        return
+    registry, loaded = utils.get_test_extension_registry(), state("", 0)
+    reader = dcp.FileSystemReader(migrate(tmp_path / "run"), registry)
+    dcp.load(loaded, storage_reader=reader)
+    assert_same(loaded, state("", 1))

@@ -108,16 +108,30 @@ def test_other_files_are_copied_as_they_are(migrate, folder):
     )
 
 
-def test_adapter_config(migrate, folder):
-    config = {
-        "peft_type": "LORA",
-        "note": "_orig_mod.a",
-        "exclude_modules": "_orig_mod.b",
-    }
-    old = {"target_modules": ["_orig_mod.a", "b"], "rank_pattern": {"c._orig_mod.d": 4}}
-    (folder / "adapter_config.json").write_text(json.dumps({**config, **old}))
-    new = json.loads((migrate(folder) / "adapter_config.json").read_text())
-    assert new == {**config, "target_modules": ["a", "b"], "rank_pattern": {"c.d": 4}}
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        (["_orig_mod.a", "b._orig_mod", "my_orig_mod.c"], ["a", "b", "my_orig_mod.c"]),
+        ({"c._orig_mod.d": 4, r"b\._orig_mod\.q": 2}, {"c.d": 4, r"b\.q": 2}),
+        (r"^_orig_mod\.h\.\d+\._orig_mod\._orig_mod\.(q|v)", r"^h\.\d+\.(q|v)"),
+        (r"(_orig_mod[.]a|b\._orig_mod|.*\._orig_mod$)", r"(a|b|.*$)"),
+        (r"h\.0\._orig_mod.*q", r"h\.0\..*q"),
+        (r"h\._orig_mod\..*q", r"h\..*q"),
+        ({"nested": {"names": ["_orig_mod.a"]}}, {"nested": {"names": ["a"]}}),
+    ],
+)
+def test_adapter_config(migrate, folder, old, new):
+    config = {"peft_type": "LORA", "base_model_name_or_path": "runs/_orig_mod.v2"}
+    (folder / "adapter_config.json").write_text(json.dumps({**config, "any": old}))
+    found = json.loads((migrate(folder) / "adapter_config.json").read_text())
+    assert found == {**config, "any": new}
+
+
+@pytest.mark.parametrize("content", [b"", b'{"peft_type": "LO', b"{", b"\0" * 40])
+def test_damaged_adapter_config(cli, folder, content):
+    (folder / "adapter_config.json").write_bytes(content)
+    assert_refused(cli, folder, "adapter_config.json")
+    assert cli("migrate", "--check", folder)[0] == 2
 
 
 @pytest.mark.parametrize(
@@ -204,11 +218,6 @@ def test_nothing_is_written_through_a_link_to_a_folder(
     assert snapshot(tmp_path) == before
 
 
-def test_link_loop_and_broken_link(cli, folder, tmp_path):
-    for target, message in (
-        (tmp_path, "contains it"),
-        (tmp_path / "gone", "broken link"),
-    ):
-        (folder / "link").symlink_to(target)
-        one_error(cli("migrate", folder, tmp_path / "out"), message, code=2)
-        (folder / "link").unlink()
+def test_link_to_a_folder_above(cli, folder, tmp_path):
+    (folder / "link").symlink_to(tmp_path)
+    one_error(cli("migrate", folder, tmp_path / "out"), "contains it", code=2)

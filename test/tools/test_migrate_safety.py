@@ -10,6 +10,7 @@ import shutil
 import struct
 import subprocess
 import termios
+import tracemalloc
 import zipfile
 from pathlib import Path
 
@@ -54,13 +55,19 @@ def test_check(cli, run, tmp_path):
     before = snapshot(tmp_path)
     code, text = cli("migrate", "--check", clean, run)
     assert code == 1
+    pickled = (
+        "2 old keys, such as '_orig_mod.weight', in ['model'], "
+        "['param_groups'][0]['params']"
+    )
     assert text.replace(f"{run}/", "").splitlines() == [
-        "dcp/.metadata: 2 old keys, such as 'model._orig_mod.weight'",
-        "legacy.pt: 2 old keys, such as '_orig_mod.weight'",
-        "model-0.safetensors: 1 old key, such as '_orig_mod.a'",
-        "model-1.safetensors: 1 old key, such as '_orig_mod.b'",
-        "model.safetensors.index.json: 2 old keys, such as '_orig_mod.a'",
-        "zip.pt: 2 old keys, such as '_orig_mod.weight'",
+        "dcp/.metadata: 2 old keys, such as 'model._orig_mod.weight', in the names of "
+        "its entries, ['param_groups.0.params']",
+        f"legacy.pt: {pickled}",
+        "model-0.safetensors: 1 old key, such as '_orig_mod.a', in the tensor names",
+        "model-1.safetensors: 1 old key, such as '_orig_mod.b', in the tensor names",
+        "model.safetensors.index.json: 2 old keys, such as '_orig_mod.a', in "
+        "['weight_map']",
+        f"zip.pt: {pickled}",
         "Old keys in 6 of 7 checkpoint files.",
     ]
     assert cli("migrate", "--check", clean) == (
@@ -102,7 +109,7 @@ def test_destinations_that_are_refused(cli, run, tmp_path):
 
 @pytest.mark.parametrize(
     "words",
-    [["a"], ["a", "b", "c"], ["--in-place", "a", "b"], ["--check", "--in-place", "a"]],
+    [["a"], ["a", "b", "c"], ["--check", "--in-place", "a"]],
 )
 def test_usage(cli, words):
     with pytest.raises(SystemExit, match="2"):
@@ -154,6 +161,104 @@ def test_file_that_is_saved_again_meanwhile(cli, tmp_path, monkeypatch):
     monkeypatch.setattr(commands, "write_file", then_save)
     one_error(cli("migrate", "--in-place", path), "changed during", code=2)
     assert list(load_file(path)) == list(tensors(names="xyz"))
+
+
+def times(root):
+    return {
+        p.relative_to(root): p.lstat().st_mtime_ns for p in [root, *root.rglob("*")]
+    }
+
+
+@pytest.mark.parametrize("mode", ["copy", "in place", "killed"])
+def test_times_are_kept(cli, run, tmp_path, mode):
+    (run / "last.pt").symlink_to("zip.pt")
+    for i, path in enumerate([*sorted(run.rglob("*"), reverse=True), run]):
+        os.utime(path, (i, 10**9 + i), follow_symlinks=False)
+    before, result = times(run), tmp_path / "out" if mode == "copy" else run
+    if mode == "killed":
+        assert killed_at(0, "migrate", "--in-place", run)
+        assert killed_at(7, "migrate", "--in-place", run)
+    assert cli("migrate", run if mode == "copy" else "--in-place", result)[0] == 0
+    assert before.items() <= times(result).items()
+    assert not list(result.rglob("*-tmp"))
+
+
+@pytest.mark.parametrize("in_place", [True, False])
+@pytest.mark.parametrize("whole", [True, False])
+def test_temporaries_are_private(run, in_place, whole):
+    source = run if whole else run / "zip.pt"
+    words = ["--in-place", source] if in_place else [source, run.with_name("out")]
+    assert killed_at(0, "migrate", *words)
+    (temporary,) = run.parent.rglob("*-tmp")
+    assert temporary.stat().st_mode & 0o077 == 0
+
+
+def test_overlapping_runs(migrate, run):
+    torch.save(tensors(size=2_000_000), run / "dcp/large.pt")
+    expected = snapshot(migrate(run))
+    paths = [run, run / "dcp", run / "dcp/large.pt", run]
+    runs = [subprocess.Popen([*COMMAND, "migrate", "--in-place", p]) for p in paths]
+    assert [process.wait() for process in runs] == [0] * 4
+    assert snapshot(run) == expected
+
+
+@pytest.mark.parametrize("in_place", [True, False])
+@pytest.mark.parametrize("moment", ["before", "after"])
+def test_overlap_where_locks_do_nothing(
+    cli, migrate, run, tmp_path, monkeypatch, in_place, moment
+):
+    """A second run starts and ends while the first is writing a file."""
+    expected, result = snapshot(migrate(run)), run if in_place else tmp_path / "out"
+    words = ["migrate", "--in-place" if in_place else run, result]
+    write_file = commands.write_file
+
+    def interrupted(*args):
+        monkeypatch.setattr(commands, "write_file", write_file)
+        if moment == "after":
+            write_file(*args)
+        assert cli(*words)[0] == 0
+        if moment == "before":
+            write_file(*args)
+
+    monkeypatch.setattr(commands, "taking_turns", lambda _: contextlib.nullcontext())
+    monkeypatch.setattr(commands, "write_file", interrupted)
+    assert cli(*words)[0] == 2
+    assert snapshot(result) == expected and not list(tmp_path.rglob("*-tmp"))
+
+
+def test_several_paths(cli, migrate, run):
+    expected = snapshot(migrate(run))
+    (bad := run.with_name("bad.pt")).write_text("half")
+    before = snapshot(run)
+    one_error(cli("migrate", "--in-place", run, bad), bad, code=2)
+    assert snapshot(run) == before
+    assert cli("migrate", "--in-place", run / "zip.pt", run / "dcp", run)[0] == 0
+    assert snapshot(run) == expected
+
+
+def peak_memory(*words):
+    tracemalloc.start()
+    try:
+        assert commands.check(words, print) == 1
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+
+
+def test_memory_does_not_grow_with_files_or_plain_data(tmp_path):
+    state = tensors(names=[chr(i) for i in range(300, 350)])
+    for name, copies, size in (
+        ("few", 4, 2_000),
+        ("many", 24, 2_000),
+        ("long", 1, 40_000),
+    ):
+        (tmp_path / name).mkdir()
+        for i in range(copies):
+            history = [{"loss": j / 3} for j in range(size // 4)]
+            torch.save({**state, "history": history}, tmp_path / name / f"{i}.pt")
+    few, many, long = (peak_memory(tmp_path / name) for name in ("few", "many", "long"))
+    assert many < 2 * few
+    assert long < 2 * few + 4 * (tmp_path / "long/0.pt").stat().st_size
 
 
 def test_progress_bar_on_a_terminal(run):

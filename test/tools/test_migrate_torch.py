@@ -37,7 +37,7 @@ class Payload:
 
 
 def load_on_stock(path):
-    state = torch.load(path, weights_only=True, mmap=True)
+    state = torch.load(path, weights_only=True)
     (model := build(seed=1)).load_state_dict(state["state_dict"])
     return output(model)
 
@@ -52,17 +52,24 @@ def test_training_run_becomes_the_eager_twins(migrate, tmp_path, layout, options
     stock().run(write_training_run, tmp_path / "old.CKPT", layout, options)
     stock().run(write_training_run, tmp_path / "twin.pt", "eager", {})
     new = migrate(tmp_path / "old.CKPT")
-    state = torch.load(new, weights_only=True, mmap=True)
+    state = torch.load(new, weights_only=True, mmap=not options)
     assert_same(state, torch.load(tmp_path / "twin.pt"))
     assert state["state_dict"]["head.weight"].is_set_to(
         state["state_dict"]["stem.weight"]
     )
     assert_same(stock().run(load_on_stock, new), load_on_stock(tmp_path / "twin.pt"))
-    assert zipfile.ZipFile(new).testzip() is None
+    assert zipfile.is_zipfile(new) == (not options)
+    assert options or zipfile.ZipFile(new).testzip() is None
 
 
 @pytest.mark.parametrize(
-    "setting", [{}, {"compute_crc32": False}, {"storage_alignment": 4096}]
+    "setting",
+    [
+        {},
+        {"compute_crc32": False},
+        {"storage_alignment": 4096},
+        {"storage_alignment": 65536},
+    ],
 )
 def test_offsets_are_where_torch_calculates_them(
     migrate, tmp_path, monkeypatch, setting
@@ -94,8 +101,9 @@ def test_dtypes_views_and_device_tags(migrate, tmp_path, monkeypatch, options):
         torch.bool,
         torch.complex128,
         torch.int16,
-        torch.float8_e5m2,
     ]
+    if not options:  # torch cannot read it back from the older format.
+        kinds.append(torch.float8_e5m2)
     values = [base, base[2:8].view(2, 3).t(), *(base.to(kind) for kind in kinds)]
     with monkeypatch.context() as context:
         context.setattr(torch.serialization, "location_tag", lambda _: "cuda:0")
@@ -188,6 +196,30 @@ def test_metadata_of_hand_stripped_keys(through, order):
     assert through(state)._metadata == {"": {"version": 3}}
 
 
+@both_formats
+@pytest.mark.parametrize("protocol", [2, 4])
+def test_long_runs_of_data_beside_names(through, options, protocol):
+    def checkpoint(key):
+        shared = {"loss": 1.5}
+        return {
+            "losses": [i / 3 for i in range(2500)],
+            "log": [{"step": i, "best": shared} for i in range(100)],
+            "by_step": {i: (i, "a") for i in range(100)},
+            "mixed": [*range(100), {key: torch.ones(1)}, *range(1000), {key: shared}],
+        }
+
+    new = through(checkpoint("_orig_mod.w"), pickle_protocol=protocol, **options)
+    assert_same(new, checkpoint("w"))
+
+
+def test_long_lists_under_two_spellings(cli, through, tmp_path):
+    first, second = list(range(2000)), list(range(2000))
+    assert through({"a": first, "_orig_mod.a": second}) == {"a": first}
+    second[1500] = -1
+    torch.save({"a": first, "_orig_mod.a": second}, tmp_path / "m.pt")
+    assert_refused(cli, tmp_path / "m.pt", "contents differ")
+
+
 def test_value_that_contains_itself(through):
     state = {"_orig_mod.w": 1}
     state["self"] = state
@@ -217,7 +249,7 @@ def test_whole_module(cli, migrate, tmp_path, options):
     stock().run(write_module, path, {**options, "beside": tensors()})
     new = torch.load(migrate(path), weights_only=False)
     assert list(new) == ["model", "a", "b"]
-    assert list(new["model"].blocks[0]._modules) == ["_orig_mod"]
+    assert isinstance(new["model"].blocks[0], torch._dynamo.OptimizedModule)
     assert_same(output(new["model"]), output(build()))
 
 

@@ -51,10 +51,12 @@ def make(path: Path, megabytes: int) -> None:
 def prepare(method: str) -> Callable[[Path, Path], object]:
     if method == "copy":
         return shutil.copyfile
-    if method == "migrate":
-        from torch_passthrough.migrate.commands import convert
+    if method in ("migrate", "check"):
+        import filelock  # noqa: F401  # migrate imports it late.
 
-        return convert
+        from torch_passthrough.migrate.commands import check, convert
+
+        return convert if method == "migrate" else lambda path, _: check([path], print)
     import safetensors.torch
 
     import torch
@@ -72,11 +74,12 @@ def child(method: str, source: Path) -> None:
     start = time.perf_counter()
     with contextlib.redirect_stdout(io.StringIO()):
         action(source, target)
-    with open(target, "rb+") as file:
-        os.fsync(file.fileno())
+    if target.is_file():
+        with open(target, "rb+") as file:
+            os.fsync(file.fileno())
     sync_folder(target.parent)
     seconds = time.perf_counter() - start
-    target.unlink()
+    shutil.rmtree(target) if target.is_dir() else target.unlink(missing_ok=True)
     os.sync()
     # Unlike ru_maxrss, this does not start from the parent's peak.
     peak = Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]

@@ -10,7 +10,7 @@ import struct
 import zipfile
 import zlib
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, BinaryIO
 
 from torch_passthrough.migrate.base import BadFile, check_size, MAX_PICKLE_BYTES
@@ -28,8 +28,8 @@ class Record:
     name: str
     stored: Span | bytes
     size: int
-    crc: int | None
-    """None if it has yet to be computed. 0 in a file that was saved with CRCs off."""
+    crc: int
+    """0 in a file that was saved with CRCs off."""
     method: int = zipfile.ZIP_STORED
 
     @classmethod
@@ -121,13 +121,13 @@ def _write_record(output: Output, record: Record, offset: int, alignment: int) -
     zip64 = _zip64(record.size, stored_size, offset)
     padding = -(offset + _LOCAL.size + len(name) + len(zip64) + 4) % alignment
     extra = zip64 + b"FB" + struct.pack("<H", padding) + b"Z" * padding
+    if len(extra) > 0xFFFF:
+        raise BadFile(f"its storage alignment, {alignment}, does not fit a zip header")
     common = (_UTF8 | (_DESCRIPTOR if stored_size else 0), record.method, 0, 0)
     header = _LOCAL.pack(b"PK\3\4", 0, *common, 0, 0, 0, len(name), len(extra))
     output.write(header + name + extra)
     if isinstance(data, bytes):
         output.write(data)
-    elif record.crc is None:
-        record = replace(record, crc=output.copy_with_crc(data))
     else:
         output.copy(data)
     sizes = (stored_size, record.size)

@@ -3,7 +3,7 @@
 import abc
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TypeVar
@@ -17,7 +17,18 @@ MAX_PICKLE_BYTES = 1 << 30
 MAX_NESTING = 1_000
 
 _OLD_SEGMENT = re.compile(r"(?<![^.])_orig_mod\.")
+_ANY_SEGMENT = re.compile(r"(?<!\w)_orig_mod(?!\w)")
 T = TypeVar("T")
+Trail = tuple[object, ...]
+"""The keys and indexes that lead to a value inside a file."""
+
+
+def has_segment(value: object) -> bool:
+    return isinstance(value, str) and bool(_ANY_SEGMENT.search(value))
+
+
+def show(trail: Trail) -> str:
+    return "".join(f"[{step!r}]" for step in trail) or "the top level"
 
 
 def clean(key: str) -> str:
@@ -85,6 +96,10 @@ class Checkpoint(abc.ABC):
 
     path: Path
     old_keys: list[str]
+    places: Sequence[str] = ()
+    """Where in the file the old keys are."""
+    left: Sequence[tuple[Trail, str]] = ()
+    """Strings that have the segment and will keep it, since they may not be names."""
     note = ""
 
     @abc.abstractmethod

@@ -1,6 +1,7 @@
-"""The three modes of ``migrate``."""
+"""The three modes of ``migrate``. Each holds one checkpoint in memory at a time."""
 
 import contextlib
+import itertools
 import os
 import shutil
 import sys
@@ -8,149 +9,190 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 from torch_passthrough.errors import PassthroughError
-from torch_passthrough.files import copy_access, locked, staged, sync_folder
-from torch_passthrough.migrate.base import Checkpoint
-from torch_passthrough.migrate.output import copier, write_file
-from torch_passthrough.migrate.survey import real, Survey
+from torch_passthrough.files import copy_access, sync_folder
+from torch_passthrough.migrate.base import Checkpoint, reading
+from torch_passthrough.migrate.dcp import DcpMetadata
+from torch_passthrough.migrate.json_files import Index
+from torch_passthrough.migrate.output import copier, Output, write_file, Writer
+from torch_passthrough.migrate.replacing import (
+    check_unchanged,
+    identity,
+    replacing,
+    set_times,
+    taking_turns,
+)
+from torch_passthrough.migrate.report import count, describe, describe_skipped
+from torch_passthrough.migrate.survey import in_hub_cache, Survey
 
 
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+Progress = Callable[[int], object]
 
 
-def _describe(checkpoint: Checkpoint) -> str:
-    keys = checkpoint.old_keys
-    return f"{checkpoint.path}: {_count(len(keys), 'old key')}, such as {keys[0]!r}"
-
-
-def _list(survey: Survey) -> list[Checkpoint]:
-    """Print the checkpoints that deserve a line. Return those with old keys."""
-    for checkpoint in survey.checkpoints.values():
-        if checkpoint.old_keys:
-            print(_describe(checkpoint))
-        elif checkpoint.note:
-            print(f"{checkpoint.path}: needs no conversion: {checkpoint.note}")
-    return [item for item in survey.checkpoints.values() if item.old_keys]
-
-
-def check(paths: Sequence[Path], complain: Callable[[Exception], None]) -> int:
-    errors: dict[str, Exception] = {}
+def check(
+    paths: Sequence[Path],
+    complain: Callable[[Exception], None],
+    exclude: Sequence[str] = (),
+) -> int:
+    errors: set[str] = set()
     old = total = 0
 
     def record(error: Exception) -> None:
-        if errors.setdefault(str(error), error) is error:
+        if str(error) not in errors:
+            errors.add(str(error))
             complain(error)
 
-    for path in paths:
+    for root in paths:
         try:
-            survey = Survey(path, record)
+            survey = Survey(root, record, exclude)
+            for path in survey.searched():
+                with survey.guarded():
+                    if found := survey.inspect(path):
+                        old += bool(found.old_keys)
+                        for line in describe(found):
+                            print(line)
+            total += survey.inspected
+            for line in describe_skipped(survey):
+                print(line)
+            survey.check_inspected()
         except (PassthroughError, OSError) as error:
             record(error)
-        else:
-            old, total = old + len(_list(survey)), total + len(survey.checkpoints)
-    failed = f" {_count(len(errors), 'error')}." if errors else ""
-    print(f"Old keys in {old:,} of {_count(total, 'checkpoint file')}.{failed}")
+    failed = f" {count(len(errors), 'error')}." if errors else ""
+    print(f"Old keys in {old:,} of {count(total, 'checkpoint file')}.{failed}")
     return 2 if errors else int(old > 0)
 
 
+class _Plan:
+    """The files to convert. Making it checks all that can be checked beforehand."""
+
+    def __init__(self, survey: Survey, keep_last: bool = True) -> None:
+        self.survey, self.keys, self._keep_last = survey, 0, keep_last
+        self.lines: list[str] = []
+        self._last: dict[tuple[Path, tuple[int, ...]], Checkpoint] = {}
+        self._old: dict[Path, bool] = {}
+        for folder, paths in itertools.groupby(survey.searched(), lambda p: p.parent):
+            with taking_turns(folder):
+                for path in paths:
+                    self._add(path)
+        survey.check_inspected()
+        self.lines += describe_skipped(survey)
+        self.paths = sorted(self._old, key=self._old.__getitem__)  # Indexes last.
+
+    def _add(self, path: Path) -> None:
+        before = identity(path)
+        if (found := self.survey.inspect(path)) is None:
+            return
+        if path == self.survey.root and isinstance(found, (Index, DcpMetadata)):
+            raise PassthroughError(
+                f"{path}: it has to be converted with the files that it lists. "
+                "Name its folder."
+            )
+        self.lines += describe(found)
+        with reading(path):
+            if isinstance(found, Index):
+                for names in self.survey.shard_sets(found):
+                    shards = [self.survey.open_shard(found, name) for name in names]
+                    if any(shard.old_keys for shard in shards):
+                        found.check_shards(shards)
+            if found.old_keys:
+                found.convert()
+                self.keys += len(found.old_keys)
+                self._old[path] = isinstance(found, Index)
+                if self._keep_last:  # A single file is then read only once.
+                    self._last = {(path, before): found}
+
+    def writers(self, path: Path, now: tuple[int, ...]) -> dict[Path, Writer]:
+        """What to write for ``path``. Another run may have converted it meanwhile."""
+        if path not in self._old:
+            return {}
+        found = self._last.get((path, now)) or self.survey.open(path)
+        with reading(path):
+            return found.convert() if found and found.old_keys else {}
+
+    def summarise(self, place: str, otherwise: str = "") -> None:
+        if self.paths:
+            files = count(len(self.paths), "file")
+            last = f"Converted {count(self.keys, 'key')} in {files}, {place}."
+        else:
+            last = f"{self.survey.root} has no old keys and needs no conversion."
+        print(*self.lines, last + otherwise * (not self.paths), sep="\n")
+
+
 @contextlib.contextmanager
-def _progress(
-    survey: Survey, paths: Iterable[Path]
-) -> Iterator[Callable[[int], object]]:
+def _progress(paths: Iterable[Path]) -> Iterator[Progress]:
     if not sys.stderr.isatty():
         yield lambda _: None
         return
     from tqdm import tqdm
 
-    total = sum(path.stat().st_size for path in paths if path in survey.files)
+    total = sum(path.stat().st_size for path in paths)
     with tqdm(total=total, unit="B", unit_scale=True, leave=False) as bar:
         yield bar.update
 
 
-def _remove(path: Path) -> None:
-    if path.is_dir() and not path.is_symlink():
-        shutil.rmtree(path)
-    else:
-        path.unlink(missing_ok=True)
+def _copy_tree(plan: _Plan, top: Path, progress: Progress) -> None:
+    survey = plan.survey
+
+    def place(path: Path) -> Path:
+        return top / path.relative_to(survey.root)
+
+    for folder in survey.folders:
+        place(folder).mkdir(0o700)
+    written: set[Path] = set()
+    for path, searched in survey.files.items():
+        before, info = identity(path), path.stat()
+        if path in written:
+            continue  # A killed conversion left the data file that was just added.
+        writers = plan.writers(path, before) or {path: copier(path)}
+        for target, writer in writers.items():
+            written.add(target)
+            with reading(path):
+                write_file(place(target), writer, progress)
+            shutil.copymode(path, place(target))
+            set_times(place(target), info)
+        if searched:
+            check_unchanged(path, before)
+    for path, inside in survey.links.items():
+        text = os.path.relpath(inside, path.parent) if inside else os.readlink(path)
+        place(path).symlink_to(text)
+        set_times(place(path), path.lstat())
+    for folder in survey.folders:
+        # Private stays private, but a read-only source gives a usable copy.
+        place(folder).chmod(folder.stat().st_mode & 0o7777 | 0o700)
+        set_times(place(folder), folder.stat())
+        sync_folder(place(folder))
 
 
-@contextlib.contextmanager
-def _replacing(target: Path, outcome: str) -> Iterator[Path]:
-    """Yield a path to fill, then give it the name ``target`` in one step."""
-    temporary = staged(target)
-    try:
-        _remove(temporary)
-        yield temporary
-        os.replace(temporary, target)
-        sync_folder(target.parent)
-    except OSError as error:
-        name = str(error.filename or target).replace(str(temporary), str(target))
-        raise PassthroughError(
-            f"{name}: {error.strerror}. {outcome} Put that right, and run the same "
-            "command again."
-        ) from None
-    finally:
-        with contextlib.suppress(OSError):
-            _remove(temporary)
-
-
-def _summarise(survey: Survey, place: str) -> None:
-    if converted := _list(survey):
-        keys = _count(sum(len(item.old_keys) for item in converted), "key")
-        print(f"Converted {keys} in {_count(len(converted), 'file')}, {place}.")
-    else:
-        copied = "" if place == "in place" else f" Copied it {place}."
-        print(f"{survey.root} has no old keys and needs no conversion.{copied}")
-
-
-def convert(source: Path, destination: Path) -> None:
-    if not destination.parent.is_dir():
-        raise PassthroughError(f"{destination.parent}: no such folder")
-    with locked(destination.parent):
+def convert(source: Path, destination: Path, exclude: Sequence[str] = ()) -> None:
+    def refuse_if_taken() -> None:
         if os.path.lexists(destination):
             raise PassthroughError(
                 f"{destination} already exists. Name a new path, or use --in-place."
             )
-        if real(destination).is_relative_to(real(source)):
-            raise PassthroughError(f"{destination} is inside {source}. Name another.")
-        survey = Survey(source)
-        writers = {path: copier(path) for path in survey.files} | survey.conversions()
-        for path in survey.special:
-            raise PassthroughError(f"{path}: it is a broken link or a special file")
-        with (
-            _replacing(destination, "Nothing was written.") as top,
-            _progress(survey, writers) as progress,
-        ):
 
-            def place(path: Path) -> Path:
-                return top / path.relative_to(source)
-
-            for folder in survey.folders:
-                place(folder).mkdir()
-            for path, writer in writers.items():
-                write_file(place(path), writer, progress)
-                survey.check_unchanged(path)
-                if path in survey.files:
-                    shutil.copymode(path, place(path))
-            for path, target in survey.links.items():
-                place(path).symlink_to(os.path.relpath(target, path.parent))
-            for folder in survey.folders:
-                # Private stays private, but a read-only source gives a usable copy.
-                place(folder).chmod(folder.stat().st_mode & 0o7777 | 0o700)
-                sync_folder(place(folder))
-            if os.path.lexists(destination):
-                raise PassthroughError(f"{destination} appeared during the conversion")
-    _summarise(survey, f"into {destination}")
+    if not destination.parent.is_dir():
+        raise PassthroughError(f"{destination.parent}: no such folder")
+    refuse_if_taken()
+    survey = Survey(source, exclude=exclude)
+    if destination.resolve().is_relative_to(source.resolve()):
+        raise PassthroughError(f"{destination} is inside {source}. Name another.")
+    for path in survey.special:
+        raise PassthroughError(f"{path}: it is a special file. Use --exclude.")
+    plan = _Plan(survey)
+    with taking_turns(destination), _progress(survey.files) as progress:
+        with replacing(destination, "Nothing was written.") as top:
+            refuse_if_taken()
+            _copy_tree(plan, top, progress)
+            refuse_if_taken()
+    sync_folder(destination.parent)
+    plan.summarise(f"into {destination}", f" Copied it into {destination}.")
 
 
 def _refuse_shared(survey: Survey, path: Path) -> None:
     """A link to a file is replaced. A link to a folder would be written through."""
-    folder, named = real(path.parent), Path(os.path.abspath(path.parent))
-    in_hub = any(part.startswith("models--") for part in folder.parts)
-    linked = not any(part.startswith("models--") for part in named.parts)
-    if in_hub and (linked or folder.name == "blobs"):
+    folder, named = path.parent.resolve(), Path(os.path.abspath(path.parent))
+    if in_hub_cache(folder) and (not in_hub_cache(named) or folder.name == "blobs"):
         why = "is in a model hub's cache"
-    elif path != survey.root and not folder.is_relative_to(real(survey.root)):
+    elif path != survey.root and not survey.owns(folder):
         why = f"is reached through a link that leaves {survey.root}"
     else:
         return
@@ -159,18 +201,36 @@ def _refuse_shared(survey: Survey, path: Path) -> None:
     )
 
 
-def convert_in_place(source: Path) -> None:
-    with locked(source if source.is_dir() else source.parent):
-        survey = Survey(source)
-        writers = survey.conversions()
-        for path in writers:
-            _refuse_shared(survey, path)
-        outcome = "Every file is whole, but some may not be converted yet."
-        with _progress(survey, writers) as progress:
-            for path, writer in writers.items():
-                with _replacing(path, outcome) as temporary:
-                    write_file(temporary, writer, progress)
-                    survey.check_unchanged(path)
-                    if path.exists():
-                        copy_access(path, temporary)
-    _summarise(survey, "in place")
+def _replace_file(plan: _Plan, path: Path, progress: Progress) -> None:
+    outcome = "Every file is whole, but some may not be converted yet."
+    before, info = identity(path), path.stat()
+    folder, folder_info = path.parent.resolve(), path.parent.stat()
+
+    for target, writer in plan.writers(path, before).items():
+
+        def write(output: Output, writer: Writer = writer) -> None:
+            set_times(folder, folder_info)  # At once, in case this run is killed.
+            writer(output)
+
+        try:
+            with replacing(target, outcome) as temporary, reading(path):
+                write_file(temporary, write, progress)
+                copy_access(path, temporary)
+                set_times(temporary, info)
+                check_unchanged(path, before)
+        finally:
+            set_times(folder, folder_info)
+        sync_folder(folder)
+
+
+def convert_in_place(source: Path, *others: Path, exclude: Sequence[str] = ()) -> None:
+    plans = [_Plan(Survey(p, exclude=exclude), not others) for p in (source, *others)]
+    work = [(plan, path) for plan in plans for path in plan.paths]
+    for plan, path in work:
+        _refuse_shared(plan.survey, path)
+    with _progress(path for _, path in work) as progress:
+        for plan, path in work:
+            with taking_turns(path.parent):
+                _replace_file(plan, path, progress)
+    for plan in plans:
+        plan.summarise("in place")

@@ -4,6 +4,7 @@ Data files are never rewritten. Objects that hold names go to one new file, and
 replacing ``.metadata`` then switches to it in a single step.
 """
 
+import functools
 import io
 import re
 from collections import defaultdict
@@ -16,13 +17,15 @@ from torch_passthrough.migrate.base import (
     check_size,
     Checkpoint,
     clean,
+    has_segment,
     MAX_PICKLE_BYTES,
     reading,
+    Trail,
     truncated,
 )
 from torch_passthrough.migrate.output import literal, Output, Span, Writer
-from torch_passthrough.migrate.pickled_keys import fingerprint, holds_parameter_names
-from torch_passthrough.migrate.pickles import Node, Pickle
+from torch_passthrough.migrate.pickled_keys import holds_names
+from torch_passthrough.migrate.pickles import fingerprint, Node, Pickle
 from torch_passthrough.migrate.torch_file import ZipFile
 
 
@@ -42,6 +45,15 @@ class _Item:
     index: dict[str, Node]
     info: dict[str, Node]
     span: Span
+
+
+def _may_be_old(key: str, old_keys: list[str]) -> bool:
+    """Whether an optimizer's list that cannot be read may have old names in it."""
+    # "params" has numbers, unless the optimizer's state is kept by name too.
+    prefix = (
+        key.partition("param_groups.")[0] + "state." if key.endswith("params") else ""
+    )
+    return any(old.startswith(prefix) for old in old_keys)
 
 
 class DcpMetadata(Checkpoint):
@@ -64,8 +76,13 @@ class DcpMetadata(Checkpoint):
         for key, parts in self._paths.entries():
             if any(part.value == "_orig_mod" for part in parts.items):
                 self._names[key] = ".".join(clean(str(p.value)) for p in parts.items)
-        self._objects = self._objects_with_old_keys()
         old = [key for key, name in self._names.items() if name != key]
+        self.left: list[tuple[Trail, str]] = [
+            ((), name) for name in self._names.values() if has_segment(name)
+        ]
+        self._objects = self._objects_with_old_keys(old)
+        self.places = ["the names of its entries"] * bool(old)
+        self.places += [p for file in self._objects.values() for p in file.places]
         inside = [key for file in self._objects.values() for key in file.old_keys]
         self.old_keys = old + list(dict.fromkeys(inside))
 
@@ -94,7 +111,7 @@ class DcpMetadata(Checkpoint):
                     raise truncated(size, end)
         return list(ends)
 
-    def _objects_with_old_keys(self) -> dict[int, ZipFile]:
+    def _objects_with_old_keys(self, old: list[str]) -> dict[int, ZipFile]:
         pickled = {
             key
             for key, entry in self._entries.entries()
@@ -105,26 +122,36 @@ class DcpMetadata(Checkpoint):
             if (key := item.fqn.value) not in pickled:
                 continue
             if item.info.get("transform_descriptors", Node("value")).items:
-                if holds_parameter_names([key]):
+                if holds_names((key,)) and _may_be_old(key, old):
                     raise BadFile(f"{key!r} is compressed or encoded by an extension")
+                self.note = "objects that an extension encoded were not inspected"
                 continue
             with reading(item.span.path):
-                if (file := ZipFile(item.span, (key,))).old_keys:
-                    found[i] = file
+                file = ZipFile(item.span, (key,))
+            self.left += file.left
+            if file.old_keys:
+                found[i] = file
         return found
 
-    def _contents(self, key: str) -> object:
+    @functools.cached_property
+    def _chunks(self) -> dict[str, list[_Item]]:
+        chunks = defaultdict(list)
+        for item in self._items:
+            chunks[item.fqn.value].append(item)
+        return chunks
+
+    def _contents(self, entry: tuple[str, Node]) -> object:
         def value(node: Node | None) -> bytes:
             return fingerprint(node, lambda _: b"") if node else b""
 
-        chunks = [item for item in self._items if item.fqn.value == key]
-        return value(dict(self._entries.entries())[key]), sorted(
-            (value(chunk.index.get("offset")), chunk.span.digest()) for chunk in chunks
+        return value(entry[1]), sorted(
+            (value(chunk.index.get("offset")), chunk.span.digest())
+            for chunk in self._chunks[entry[0]]
         )
 
     def convert(self) -> dict[Path, Writer]:
-        keys = [(key, key) for key, _ in self._entries.entries()]
-        check_merges(keys, self._contents, self._names.__getitem__)
+        entries = [(entry[0], entry) for entry in self._entries.entries()]
+        check_merges(entries, self._contents, self._names.__getitem__)
         nodes = [key for key, _ in [*self._entries.pairs, *self._paths.pairs]]
         values: dict[Node, str | int] = {
             node: name

@@ -1,7 +1,9 @@
 """Recognise a file by its content."""
 
-import codecs
+import contextlib
+import json
 import re
+import zipfile
 from pathlib import Path
 
 from torch_passthrough.migrate.base import (
@@ -12,94 +14,101 @@ from torch_passthrough.migrate.base import (
     reading,
 )
 from torch_passthrough.migrate.dcp import DcpMetadata
-from torch_passthrough.migrate.json_files import AdapterConfig, Index, parse
+from torch_passthrough.migrate.json_files import AdapterConfig, Index, OtherText, parse
 from torch_passthrough.migrate.output import Span
 from torch_passthrough.migrate.safetensors_file import SafetensorsFile
 from torch_passthrough.migrate.torch_file import LEGACY_MAGIC, LegacyFile, ZipFile
 
 
 # A damaged file has no content to go by, so its name says whether it is one of ours.
-_WEIGHTS_NAME = re.compile(
+_OUR_NAME = re.compile(
     r".*\.(safetensors|pt|pth|ckpt)|(.*pytorch_model.*|adapter_model|model|optimizer)\.bin"
-    r"|(__\d+)?\.metadata",
+    r"|(__\d+)?\.metadata|.*\.(safetensors|bin)\.index\..*json|adapter_config\.json",
     re.IGNORECASE | re.DOTALL,
 )
-_INDEX_NAME = re.compile(r".*\.(safetensors|bin)\.index\..*json", re.IGNORECASE)
+_OTHER_CHECKPOINT = re.compile(
+    r".*\.(pkl|pickle|dill|joblib|npz|pt2|nemo|mar|onnx|gguf|h5|msgpack|tar|tgz)"
+    r"|.*(\.(pt|pth|bin|safetensors|pkl|tar)|ckpt|checkpoint|model|weights)"
+    r"\.(gz|bz2|xz|zst|lz4|7z|zip)",
+    re.IGNORECASE | re.DOTALL,
+)
 _LEGACY = (LEGACY_MAGIC.to_bytes(10, "little"), str(LEGACY_MAGIC).encode())
 
 
-def _head(path: Path) -> bytes:
-    with open(path, "rb", buffering=0) as file:
-        return file.read(64)
+def has_our_name(path: Path) -> bool:
+    return bool(_OUR_NAME.fullmatch(path.name))
 
 
-def _first_record(path: Path, head: bytes) -> bytes:
-    with open(path, "rb", buffering=0) as file:
-        file.seek(30)
-        return file.read(int.from_bytes(head[26:28], "little"))
+def _members(path: Path) -> list[str]:
+    with contextlib.suppress(zipfile.BadZipFile, ValueError, NotImplementedError):
+        with zipfile.ZipFile(path) as archive:
+            return archive.namelist()
+    return []
 
 
-def _mentions(path: Path, words: list[bytes]) -> bool:
-    tail = b""
-    for chunk in Span.whole(path).chunks():
-        tail = tail[-32:] + chunk
-        if any(word in tail for word in words):
-            return True
-    return False
+def looks_like_a_checkpoint(path: Path) -> bool:
+    """For a file in no format of ours: whether it may hold weights all the same."""
+    inside = _members(path) if path.suffix.lower() == ".zip" else []
+    return any(has_our_name(Path(name)) for name in inside) or any(
+        _OTHER_CHECKPOINT.fullmatch(name) for name in [path.name, *inside]
+    )
 
 
-def _json_file(path: Path, head: bytes) -> Checkpoint | None:
-    size, named = path.stat().st_size, _INDEX_NAME.fullmatch(path.name)
-    if named:
+def _is_torch_archive(path: Path, head: bytes) -> bool:
+    """torch.save writes data.pkl first, which tells even if the file is cut short."""
+    size = min(int.from_bytes(head[26:28], "little"), path.stat().st_size - 30)
+    first = Span(path, 30, size).read().decode(errors="replace")
+    return any(re.fullmatch(r"[^/]*/data\.pkl", n) for n in [first, *_members(path)])
+
+
+def _text_file(path: Path, head: bytes, required: bool) -> Checkpoint | None:
+    encoding, size = json.detect_encoding(head), path.stat().st_size
+    is_json = head.decode(encoding, "replace").lstrip().startswith("{")
+    is_settings = path.suffix.lower() in (".json", ".yaml", ".yml", ".toml")
+    if required := required and path.suffix.lower() == ".json":
         check_size("JSON", size, MAX_HEADER_BYTES)
-    else:
-        wide = head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        text = head.decode("utf-16" if wide else "utf-8-sig", errors="replace")
-        if size > MAX_HEADER_BYTES or not text.lstrip().startswith("{"):
-            return None
-        if not (wide or _mentions(path, [b'"weight_map"', b'"peft_type"'])):
-            return None
-    try:
-        content = parse("content", path.read_bytes())
-    except BadFile:
-        if named:
-            raise
+    elif size > MAX_HEADER_BYTES or not (is_json or is_settings):
         return None
+    text = (data := path.read_bytes()).decode(encoding, "replace")
+    if not (required or re.search('"weight_map"|"peft_type"|_orig_mod', text)):
+        return None
+    try:
+        content = parse("content", data)
+    except BadFile:
+        if required:
+            raise
+        content = {f"line {i}": line for i, line in enumerate(text.splitlines(), 1)}
     match content:
         case {"weight_map": dict()}:
             return Index(path, content)
         case {"peft_type": str()}:
             return AdapterConfig(path, content)
-    return None
-
-
-def is_dcp_metadata(path: Path) -> bool:
-    head = _head(path)
-    return head[:1] == b"\x80" and b"torch.distributed.checkpoint.metadata" in head
+    return OtherText(path, content)
 
 
 def recognise(path: Path, required: bool) -> Checkpoint | None:
     """Open a checkpoint file. Any other file gives None, unless one is ``required``."""
-    required = required or bool(_WEIGHTS_NAME.fullmatch(path.name))
+    asked_for, required = required, required or has_our_name(path)
     with reading(path):
-        head = _head(path)
-        if required or _INDEX_NAME.fullmatch(path.name):
-            if not head:
-                raise BadFile("it is empty")
-            if head.startswith(b"version https://git-lfs"):
-                raise BadFile("it is a Git LFS pointer. Fetch the file: git lfs pull")
+        head = Span(path, 0, min(64, path.stat().st_size)).read()
+        if required and not head:
+            raise BadFile("it is empty")
+        if required and head.startswith(b"version https://git-lfs"):
+            raise BadFile("it is a Git LFS pointer. Fetch the file: git lfs pull")
         if head.startswith(b"PK\3\4"):
-            if required or _first_record(path, head).endswith(b"/data.pkl"):
+            if required or _is_torch_archive(path, head):
                 return ZipFile(Span.whole(path))
         elif head[:1] in (b"\x80", b"L") and any(magic in head for magic in _LEGACY):
             return LegacyFile(path)
-        elif is_dcp_metadata(path):
+        elif head[:1] == b"\x80" and b"torch.distributed.checkpoint.metadata" in head:
             return DcpMetadata(path)
         elif re.match(rb'\0\{["}\s]', head[7:]):
             return SafetensorsFile(path)
-        elif found := _json_file(path, head):
-            return found
-        elif required:
+        elif found := _text_file(path, head, required):
+            must_hold_keys = asked_for or required and path.suffix.lower() != ".json"
+            if not (must_hold_keys and isinstance(found, OtherText)):
+                return found
+        if required:
             raise BadFile(
                 "its format is unknown, or it is truncated: it is not a torch.save "
                 "file, a safetensors file or DCP metadata"

@@ -1,7 +1,9 @@
 """The JSON files of a model folder that name weights: an index, a PEFT config."""
 
+import contextlib
 import json
-from collections.abc import Collection, Mapping
+import re
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,11 +12,13 @@ from torch_passthrough.migrate.base import (
     check_merges,
     Checkpoint,
     clean,
-    clean_module_name,
     conflict,
+    has_segment,
     merging,
     reading,
     Shard,
+    show,
+    Trail,
 )
 from torch_passthrough.migrate.output import literal, Writer
 
@@ -27,21 +31,34 @@ def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return result
 
 
-def parse(what: str, data: bytes) -> Any:
+def parse(what: str, data: bytes | str) -> Any:
     try:  # Given bytes, json finds the encoding and skips a BOM.
         return json.loads(data, object_pairs_hook=_unique)
     except ValueError as error:
         raise BadFile(f"its {what} is truncated or not valid JSON ({error})") from None
 
 
-def clean_ties(metadata: Mapping[str, Any], names: Collection[str]) -> dict[str, Any]:
+def segments_in(value: Any, trail: Trail = ()) -> Iterator[tuple[Trail, str]]:
+    """Yield each string that has the segment, with its place or that of its dict."""
+    if has_segment(value):
+        yield trail, value
+    elif isinstance(value, (dict, list)):
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from segments_in(key, trail)
+            yield from segments_in(item, (*trail, key))
+
+
+def _clean_tie(value: Any, names: Collection[str]) -> Any:
     """Tied weights are stored once. Metadata maps each dropped name to the kept one."""
+    return clean(value) if isinstance(value, str) and value in names else value
 
-    def value_of(value: Any) -> Any:
-        return clean(value) if isinstance(value, str) and value in names else value
 
-    check_merges(metadata.items(), value_of)
-    return {clean(key): value_of(value) for key, value in metadata.items()}
+def clean_ties(metadata: Mapping[str, Any], names: Collection[str]) -> dict[str, Any]:
+    return {clean(key): _clean_tie(value, names) for key, value in metadata.items()}
+
+
+def check_ties(metadata: Mapping[str, Any], names: Collection[str]) -> None:
+    check_merges(metadata.items(), lambda value: _clean_tie(value, names))
 
 
 def _writer(content: Any) -> Writer:
@@ -58,11 +75,20 @@ class Index(Checkpoint):
             raise BadFile("its weight_map does not map keys to file names")
         metadata = content.get("metadata")
         self._metadata = metadata if isinstance(metadata, dict) else {}
-        self.old_keys = [k for k in [*self._map, *self._metadata] if clean(k) != k]
-        self.shards = [path.parent / name for name in dict.fromkeys(self._map.values())]
-        for shard in self.shards:
-            if not shard.is_file():
-                raise BadFile(f"the shard {shard} is missing")
+        self.old_keys, self.places = [], []
+        for field, names in (("weight_map", self._map), ("metadata", self._metadata)):
+            if old := [name for name in names if clean(name) != name]:
+                self.old_keys += old
+                self.places += [show((field,))]
+        self.shard_names = list(dict.fromkeys(self._map.values()))
+        self.left = list(segments_in(self._converted()))
+
+    def _converted(self) -> dict[str, Any]:
+        content = dict(self._content)
+        content["weight_map"] = {clean(key): name for key, name in self._map.items()}
+        if self._metadata:
+            content["metadata"] = clean_ties(self._metadata, self._map)
+        return content
 
     def check_shards(self, shards: list[Shard]) -> None:
         """Refuse keys that would merge across shards with different contents."""
@@ -79,45 +105,71 @@ class Index(Checkpoint):
                     )
 
     def convert(self) -> dict[Path, Writer]:
-        content = dict(self._content)
-        content["weight_map"] = {clean(key): name for key, name in self._map.items()}
-        if self._metadata:
-            content["metadata"] = clean_ties(self._metadata, self._map)
-        return {self.path: _writer(content)}
+        check_ties(self._metadata, self._map)
+        return {self.path: _writer(self._converted())}
+
+
+class OtherText(Checkpoint):
+    """A file that is left as it is, and is only searched for the segment."""
+
+    def __init__(self, path: Path, content: Any) -> None:
+        self.path, self.old_keys, self.left = path, [], list(segments_in(content))
+
+    def convert(self) -> dict[Path, Writer]:
+        return {}
 
 
 class AdapterConfig(Checkpoint):
-    """PEFT stores full module names when, say, "all-linear" chose the targets."""
+    """PEFT's config. Any string in it may be a module's name, or a pattern for one."""
 
-    _LISTS = (
-        "target_modules",
-        "exclude_modules",
-        "modules_to_save",
-        "target_parameters",
+    # The dot may be escaped, or in a pattern like `_orig_mod.*` be a wildcard.
+    _SEGMENT = re.compile(
+        r"""(?<![\w/\\-])_orig_mod(?: (?:\\?\.|\[\.\])(?![*+?{]) | (?=\.[*+]) )
+        | (?:\\?\.|\[\.\])_orig_mod(?=$|[$|)])""",
+        re.VERBOSE,
     )
-    _TABLES = ("rank_pattern", "alpha_pattern")
 
     def __init__(self, path: Path, content: dict[str, Any]) -> None:
         self.path, self._content = path, content
-        self._fields = {
-            field: names
-            for field in self._LISTS + self._TABLES
-            if isinstance(names := content.get(field), (list, dict))
-            and all(isinstance(name, str) for name in names)
-        }
-        names = [name for field in self._fields.values() for name in field]
-        self.old_keys = [name for name in names if self._clean(name) != name]
+        old = [item for item in segments_in(content) if self._clean(item[1]) != item[1]]
+        mapping = content.get("auto_mapping")
+        if isinstance(mapping, dict) and "OptimizedModule" in mapping.values():
+            # PEFT took the wrapper for the base model's class.
+            old.append((("auto_mapping",), "OptimizedModule"))
+            self._content = {**content, "auto_mapping": self._base_class()}
+            if self._content["auto_mapping"] is None:
+                self.note = (
+                    "auto_mapping names the wrapper, and not the model's class, so a "
+                    "conversion clears it. To use AutoPeftModel, set task_type"
+                )
+        self.old_keys = [name for _, name in old]
+        self.places = list(dict.fromkeys(show(trail[:1]) for trail, _ in old))
+        self.left = list(segments_in(self._converted(self._content, check=False)))
 
-    @staticmethod
-    def _clean(name: str) -> str:
-        return clean_module_name(name) or name
+    def _base_class(self) -> dict[str, str] | None:
+        """The class that the base model's own config gives, if that is on this disk."""
+        config = Path(str(self._content.get("base_model_name_or_path")), "config.json")
+        with contextlib.suppress(OSError, ValueError):
+            match json.loads(config.read_bytes()):
+                case {"architectures": [str(name)]}:
+                    return {"base_model_class": name, "parent_library": "transformers"}
+        return None
+
+    def _clean(self, name: str) -> str:
+        count = 1
+        while count:
+            name, count = self._SEGMENT.subn("", name)
+        return name
+
+    def _converted(self, value: Any, check: bool) -> Any:
+        if isinstance(value, list):
+            return [self._converted(item, check) for item in value]
+        if isinstance(value, dict):
+            items = [(key, self._converted(item, check)) for key, item in value.items()]
+            if check:
+                check_merges(items, lambda item: item, self._clean)
+            return {self._clean(key): item for key, item in items}
+        return self._clean(value) if isinstance(value, str) else value
 
     def convert(self) -> dict[Path, Writer]:
-        content = dict(self._content)
-        for field, names in self._fields.items():
-            if isinstance(names, dict):
-                check_merges(names.items(), lambda value: value, self._clean)
-                content[field] = {self._clean(k): value for k, value in names.items()}
-            else:
-                content[field] = [self._clean(name) for name in names]
-        return {self.path: _writer(content)}
+        return {self.path: _writer(self._converted(self._content, check=True))}

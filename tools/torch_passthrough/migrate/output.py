@@ -1,10 +1,10 @@
 """Streaming bytes into a new file, in constant memory."""
 
 import contextlib
+import functools
 import hashlib
 import os
 import sys
-import zlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -79,13 +79,6 @@ class Output:
             for chunk in Span(span.path, span.start + done, span.size - done).chunks():
                 self.write(chunk)
 
-    def copy_with_crc(self, span: Span) -> int:
-        crc = 0
-        for chunk in span.chunks():
-            crc = zlib.crc32(chunk, crc)
-            self.write(chunk)
-        return crc
-
     def _advance(self, count: int) -> None:
         self.position += count
         self._progress(count)
@@ -112,8 +105,8 @@ def copier(path: Path) -> Writer:
 
 
 def write_file(path: Path, writer: Writer, progress: Callable[[int], object]) -> None:
-    """Create ``path`` and flush it to disk."""
-    with open(path, "xb") as file:
+    """Create ``path`` for its owner alone, and flush it to disk."""
+    with open(path, "xb", opener=functools.partial(os.open, mode=0o600)) as file:
         writer(Output(file, progress))
         file.flush()
         os.fsync(file.fileno())

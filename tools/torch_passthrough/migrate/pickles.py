@@ -4,11 +4,13 @@ Nothing is imported or called. A string that is used twice is stored once, so ea
 use gets a node of its own, and one use can change while the other stays.
 """
 
+import contextlib
+import hashlib
 import io
 import pickletools
 import struct
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -23,7 +25,7 @@ from torch_passthrough.migrate.base import (
 @dataclass(eq=False, slots=True)
 class Node:
     kind: str
-    """str, value, global, sequence, dict, object or persistent."""
+    """str, value, global, sequence, dict, object, persistent or summary."""
     value: Any = None
     start: int = 0
     """With ``end``, the opcode that pushed a str or a value, or last filled a dict."""
@@ -35,6 +37,8 @@ class Node:
     uses: "list[Node] | None" = None
     """For a str that the memo repeats, all of its nodes."""
     memo: int | None = None
+    count: int = 1
+    """How many of a sequence's elements this stands for."""
 
     def entries(self) -> "Iterator[tuple[str, Node]]":
         return ((key.value, value) for key, value in self.pairs if key.kind == "str")
@@ -42,26 +46,62 @@ class Node:
     def attributes(self) -> "dict[str, Node]":
         return dict(self.state.entries()) if self.state else {}
 
+    def children(self) -> "list[Node]":
+        pairs = [part for pair in self.pairs for part in pair]
+        return [*self.items, *pairs, *([self.state] if self.state else [])]
+
+
+def fingerprint(root: Node, storage: Callable[[Node], bytes]) -> bytes:
+    """A digest of a value, which takes in tensor data through ``storage``."""
+    known: dict[Node, bytes] = {}
+
+    def visit(node: Node) -> bytes:
+        if node.kind in ("str", "value"):
+            return b"%a," % node.value
+        if node not in known:
+            known[node] = b"cycle %d" % len(known)
+            head = b"%a" % ((node.kind, node.value, len(node.items), len(node.pairs)),)
+            if node.kind == "persistent" and len(node.items) > 2:
+                parts = [visit(node.items[1]), storage(node)]
+            else:
+                parts = list(map(visit, node.children()))
+            known[node] = hashlib.sha256(b"".join([head, *parts])).digest()
+        return known[node]
+
+    return visit(root)
+
+
+def _summary(nodes: list[Node]) -> Node | None:
+    """One node for a long run of plain data, with no tensor and no segment in it."""
+    if len(nodes) < 64:
+        return None
+    pending, seen = list(nodes), set()
+    for node in pending:
+        if (
+            node.kind == "persistent"
+            or node.kind == "str"
+            and "_orig_mod" in node.value
+        ):
+            return None
+        if node.kind not in ("str", "value") and node not in seen:
+            seen.add(node)
+            pending += node.children()
+    digest = fingerprint(Node("sequence", items=nodes), lambda _: b"")
+    return Node("summary", digest, count=len(nodes))
+
 
 _KINDS = {
     opcode.name: opcode.stack_after[0].name
     for opcode in pickletools.opcodes
     if not opcode.stack_before and len(opcode.stack_after) == 1
 }
+_GETS = {"BINGET", "LONG_BINGET", "GET"}
 _CONSTANTS = {"NEWTRUE": True, "NEWFALSE": False}
 _MARKED = {"TUPLE", "LIST", "FROZENSET", "DICT", "OBJ", "INST", "POP_MARK"}
 _MARKED |= {"APPENDS", "ADDITEMS", "SETITEMS"}
 _TAKES = {"TUPLE1": 1, "TUPLE2": 2, "TUPLE3": 3, "APPEND": 1, "SETITEM": 2, "POP": 1}
 _TAKES |= {"REDUCE": 2, "NEWOBJ": 2, "NEWOBJ_EX": 3, "BUILD": 1}
 _TAKES |= {"BINPERSID": 1, "STACK_GLOBAL": 2}
-
-
-def _repeat(node: Node, start: int, end: int) -> Node:
-    if node.kind != "str":
-        return node
-    node.uses = node.uses or [node]
-    node.uses.append(use := Node("str", node.value, start, end, uses=node.uses))
-    return use
 
 
 def encode(value: str | int) -> bytes:
@@ -81,12 +121,18 @@ class Pickle:
     frames: list[tuple[int, int]] = field(repr=False)
 
     @classmethod
-    def read(cls, stream: Any) -> "Pickle":
-        """Read one pickle from ``stream``, and leave the stream just after it."""
-        origin, machine = stream.tell(), _Machine()
+    def read(cls, stream: Any, prune: bool = False) -> "Pickle":
+        """Read one pickle from ``stream``, and leave the stream just after it.
+
+        With ``prune``, plain data such as a history of losses takes no memory, and
+        only strings with the segment can be edited.
+        """
+        origin = stream.tell()
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")  # Bad escapes in damaged text opcodes.
+                machine = _Machine(_recalled(stream) if prune else None)
+                stream.seek(origin)
                 for opcode, argument, position in pickletools.genops(stream):
                     start, end = (position or 0) - origin, stream.tell() - origin
                     machine.step(opcode.name, argument, start, end)
@@ -99,8 +145,8 @@ class Pickle:
         return cls(data, root, machine.globals, machine.persistent, machine.frames)
 
     @classmethod
-    def parse(cls, data: bytes) -> "Pickle":
-        return cls.read(io.BytesIO(data))
+    def parse(cls, data: bytes, prune: bool = False) -> "Pickle":
+        return cls.read(io.BytesIO(data), prune)
 
     def edited(
         self,
@@ -126,10 +172,21 @@ class Pickle:
         return b"".join([*parts, self.data[position:]])
 
 
+def _recalled(stream: Any) -> set[int]:
+    """The memo entries that a pickle reads again. It writes one for most values."""
+    indexes: set[Any] = set()
+    with contextlib.suppress(ValueError):  # The next pass finds the first fault.
+        for opcode, argument, _ in pickletools.genops(stream):
+            if opcode.name in _GETS:
+                indexes.add(argument)
+    return indexes
+
+
 class _Machine:
     """The unpickler's stack and memo, over nodes."""
 
-    def __init__(self) -> None:
+    def __init__(self, recalled: Container[int] | None) -> None:
+        self.recalled, self.memo_size = recalled, 0
         self.stack: list[Node] = []
         self.marked: list[list[Node]] = []
         self.memo: dict[int, Node] = {}
@@ -140,10 +197,12 @@ class _Machine:
     def step(self, name: str, argument: Any, start: int, end: int) -> None:
         stack = self.stack
         if name in ("BINPUT", "LONG_BINPUT", "MEMOIZE", "PUT"):
-            index = len(self.memo) if argument is None else argument
-            self.memo[index], stack[-1].memo = stack[-1], index
-        elif name in ("BINGET", "LONG_BINGET", "GET"):
-            stack.append(_repeat(self.memo[argument], start, end))
+            index = stack[-1].memo = self.memo_size if argument is None else argument
+            self.memo_size += 1
+            if self.recalled is None or index in self.recalled:
+                self.memo[index] = stack[-1]
+        elif name in _GETS:
+            stack.append(self._repeat(self.memo[argument], start, end))
         elif name == "MARK":
             if len(self.marked) >= MAX_NESTING:
                 raise BadFile(f"its nesting is over the limit of {MAX_NESTING:,}")
@@ -151,7 +210,7 @@ class _Machine:
             self.stack = []
         elif name in _MARKED:
             self.stack = self.marked.pop()
-            self._consume(name, stack, argument, end)
+            self._consume(name, self._prune(name, stack), argument, end)
         elif name == "POP" and not stack:
             self.stack = self.marked.pop()
         elif count := _TAKES.get(name):
@@ -170,9 +229,30 @@ class _Machine:
                     Node("str" if kind == "str" else "value", value, start, end)
                 )
         elif name == "DUP":
-            stack.append(_repeat(stack[-1], start, end))
+            stack.append(self._repeat(stack[-1], start, end))
         elif name == "FRAME":
             self.frames.append((start, end))
+
+    def _repeat(self, node: Node, start: int, end: int) -> Node:
+        if node.kind != "str" or not (
+            self.recalled is None or "_orig_mod" in node.value
+        ):
+            return node
+        node.uses = node.uses or [node]
+        node.uses.append(use := Node("str", node.value, start, end, uses=node.uses))
+        return use
+
+    def _prune(self, name: str, taken: list[Node]) -> list[Node]:
+        """Pickle fills lists and dicts in runs of 1,000, so little is held at once."""
+        if self.recalled is None:
+            return taken
+        if name in ("APPENDS", "ADDITEMS") and (summary := _summary(taken)):
+            return [summary]
+        # A key that is a string may be the clean spelling of another, so it stays.
+        if name == "SETITEMS" and all(key.kind != "str" for key in taken[::2]):
+            if summary := _summary(taken):
+                return [summary, summary]
+        return taken
 
     def _global(self, name: str) -> Node:
         self.globals.add(name)

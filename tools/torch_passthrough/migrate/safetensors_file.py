@@ -14,8 +14,16 @@ from torch_passthrough.migrate.base import (
     Shard,
     truncated,
 )
-from torch_passthrough.migrate.json_files import clean_ties, parse
+from torch_passthrough.migrate.json_files import (
+    check_ties,
+    clean_ties,
+    parse,
+    segments_in,
+)
 from torch_passthrough.migrate.output import Output, Span, Writer
+
+
+_SHARDING = "DCP_SHARDING_INFO"
 
 
 class SafetensorsFile(Shard):
@@ -48,7 +56,28 @@ class SafetensorsFile(Shard):
             raise BadFile(
                 f"it is damaged: {size - position:,} bytes follow its tensors"
             )
-        self.old_keys = [k for k in [*header, *(self._metadata or {})] if clean(k) != k]
+        metadata = self._metadata or {}
+        names = [name for name in header if clean(name) != name]
+        ties = [key for key in [*metadata, *self._sharding()] if clean(key) != key]
+        self.old_keys = list(dict.fromkeys(names + ties))
+        self.places = ["the tensor names"] * bool(names) + ["the metadata"] * bool(ties)
+        converted = {
+            "__metadata__": self._new_metadata(),
+            **dict.fromkeys(map(clean, header)),
+        }
+        self.left = list(segments_in(converted))
+
+    def _sharding(self) -> dict[str, Any]:
+        """dcp.HuggingFaceStorageWriter keeps each tensor's offsets under its name."""
+        text = (self._metadata or {}).get(_SHARDING)
+        sharding = parse(_SHARDING, text) if isinstance(text, str) else None
+        return sharding if isinstance(sharding, dict) else {}
+
+    def _new_metadata(self) -> dict[str, Any]:
+        metadata = clean_ties(self._metadata or {}, self._tensors)
+        if sharding := self._sharding():
+            metadata[_SHARDING] = json.dumps(clean_ties(sharding, ()))
+        return metadata
 
     def _span(self, name: str, data_start: int) -> Span:
         match self._tensors[name]:
@@ -75,6 +104,8 @@ class SafetensorsFile(Shard):
 
     def convert(self) -> dict[Path, Writer]:
         check_merges([(key, key) for key in self.keys()], self.contents)
+        check_ties(self._metadata or {}, self._tensors)
+        check_ties(self._sharding(), ())
         # The format allows no gaps, so data closes up over a merged duplicate.
         kept = {clean(name): name for name in self._tensors}
         if "__metadata__" in kept:
@@ -91,7 +122,7 @@ class SafetensorsFile(Shard):
                 spans.append(span)
         header = {}
         if self._metadata is not None:
-            header["__metadata__"] = clean_ties(self._metadata or {}, self._tensors)
+            header["__metadata__"] = self._new_metadata()
         for key, name in kept.items():
             header[key] = {**self._tensors[name], "data_offsets": offsets[name]}
         text = json.dumps(header, separators=(",", ":")).encode()

@@ -1,146 +1,200 @@
 """Everything under a path: folders, links, checkpoints and other files."""
 
-import os
-from collections.abc import Callable
+import fnmatch
+import itertools
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 from torch_passthrough.errors import PassthroughError
 from torch_passthrough.files import STAGED_SUFFIX
 from torch_passthrough.migrate.base import BadFile, Checkpoint, reading, Shard
-from torch_passthrough.migrate.dcp import DcpMetadata
-from torch_passthrough.migrate.formats import is_dcp_metadata, recognise
-from torch_passthrough.migrate.json_files import Index
-from torch_passthrough.migrate.output import Writer
+from torch_passthrough.migrate.formats import (
+    has_our_name,
+    looks_like_a_checkpoint,
+    recognise,
+)
+from torch_passthrough.migrate.json_files import Index, OtherText
 
 
-# Version control and package managers check the hashes of what they keep here.
-_NOT_SEARCHED = {".git", ".hg", ".dvc", "site-packages"}
+# Version control, package managers and a hub's cache keep their own files here.
+_NOT_SEARCHED = {".git", ".hg", ".dvc", "site-packages", ".no_exist"}
+_UNSHARDED = ("*model.safetensors", "*pytorch_model.bin")
 
 
 def _stop(error: Exception) -> None:
     raise error
 
 
-def _identity(path: Path) -> tuple[int, int, int]:
-    info = path.stat()
-    return info.st_ino, info.st_size, info.st_mtime_ns
+def in_hub_cache(path: Path) -> bool:
+    return any(part.startswith("models--") for part in path.parts)
 
 
 class Survey:
+    """Paths only. A checkpoint is opened when it is needed, and is not kept."""
+
     def __init__(
-        self, root: Path, on_error: Callable[[Exception], None] = _stop
+        self,
+        root: Path,
+        on_error: Callable[[Exception], None] = _stop,
+        exclude: Sequence[str] = (),
     ) -> None:
-        self.root, self._real_root, self._on_error = root, real(root), on_error
-        self.folders: list[Path] = []
-        self.links: dict[Path, Path] = {}
-        """Links that stay inside the root, each with its target's path in there."""
-        self.files: dict[Path, tuple[int, int, int]] = {}
-        self.special: list[Path] = []
-        self.checkpoints: dict[Path, Checkpoint] = {}
-        self._data_files: set[Path] = set()
         if not root.exists():
             raise PassthroughError(f"{root}: no such file or folder")
+        self.root, self._real_root = root, root.resolve()
+        self._on_error, self._exclude = on_error, exclude
+        self.folders: list[Path] = []
+        self.links: dict[Path, Path | None] = {}
+        """Links that stay inside the root, with their targets. None is broken."""
+        self.files: dict[Path, bool] = {}
+        """Every file, and whether it is searched for keys."""
+        self.special: list[Path] = []
+        self.excluded: list[Path] = []
+        self.uninspected: list[Path] = []
+        self.inspected = 0
+        self._links_to: dict[Path, list[Path]] = defaultdict(list)
         if root.is_dir():
-            self._walk(root, ())
+            self._walk(root, (), searched=True)
         elif root.is_file():
-            self.files[root] = _identity(root)
+            self.files[root] = not self._excludes(root)
         else:
             raise PassthroughError(f"{root}: it is neither a file nor a folder")
-        # DCP's metadata comes first, as it tells which files are its data.
-        for path in sorted(self.files, key=lambda p: not p.name.endswith(".metadata")):
-            if not _NOT_SEARCHED & set(path.relative_to(root).parts):
-                self._guarded(self._open, path)
-        for index in self._indexes():
-            self._guarded(self._shards, index)
 
-    def _guarded(self, action: Callable[..., object], *args: object) -> None:
+    @contextmanager
+    def guarded(self) -> Iterator[None]:
         try:
-            action(*args)
+            yield
         except (PassthroughError, OSError) as error:
             self._on_error(error)
 
-    def _walk(self, folder: Path, above: tuple[Path, ...]) -> None:
-        if real(folder) in above:
+    def owns(self, target: Path) -> bool:
+        """Whether a resolved path is inside the root, and is ours to change."""
+        if not target.is_relative_to(self._real_root):
+            return False
+        return _NOT_SEARCHED.isdisjoint(target.relative_to(self._real_root).parts)
+
+    def _excludes(self, path: Path) -> bool:
+        names = (path.name, path.relative_to(self.root).as_posix(), path.as_posix())
+        globs = (Path(glob).as_posix() for glob in self._exclude)
+        if any(fnmatch.fnmatch(name, glob) for glob in globs for name in names):
+            self.excluded.append(path)
+            return True
+        return False
+
+    def _walk(self, folder: Path, above: tuple[Path, ...], searched: bool) -> None:
+        if folder.resolve() in above:
             raise PassthroughError(f"{folder}: it links to a folder that contains it")
         self.folders.append(folder)
+        if searched and (folder / ".snapshot_metadata").exists():  # A torchsnapshot.
+            self.uninspected.append(folder)
+            searched = False
         for path in sorted(folder.iterdir()):
-            target = real(path) if path.is_symlink() else None
             if path.name.endswith(STAGED_SUFFIX):
-                continue  # From a conversion that was killed.
-            if target and target.is_relative_to(self._real_root):
-                self.links[path] = self.root / target.relative_to(self._real_root)
-            elif path.is_dir():
-                self._guarded(self._walk, path, (*above, real(folder)))
-            elif path.is_file():
-                self.files[path] = _identity(path)
-            else:
-                self.special.append(path)
+                continue  # Another conversion's, which may have been killed.
+            # macOS keeps the attributes of model.pt in ._model.pt.
+            skipped = path.name in _NOT_SEARCHED or path.name.startswith("._")
+            with self.guarded():
+                search = searched and not skipped and not self._excludes(path)
+                self._add(path, (*above, folder.resolve()), search)
 
-    def _open(self, path: Path) -> None:
-        if path in self._data_files:
-            return
+    def _add(self, path: Path, above: tuple[Path, ...], searched: bool) -> None:
+        if path.is_symlink():
+            if not path.exists():
+                if searched and (has_our_name(path) or path.suffix == ".distcp"):
+                    raise PassthroughError(f"{path}: it is a broken link")
+                self.links[path] = None
+                return
+            target = path.resolve()
+            inside = target.is_relative_to(self._real_root)
+            if self.owns(target) or (inside and not searched):
+                target = self.links[path] = self.root / target.relative_to(
+                    self._real_root
+                )
+                self._links_to[target] += [path] * searched
+                return
+        if path.is_dir():
+            self._walk(path, above, searched)
+        elif path.is_file():
+            self.files[path] = searched
+        elif searched:
+            self.special.append(path)
+
+    def searched(self) -> list[Path]:
+        return [path for path, searched in self.files.items() if searched]
+
+    def open(self, path: Path) -> Checkpoint | None:
         if path.suffix.lower() == ".distcp":
-            if path != self.root and any(
-                other.parent == path.parent and is_dcp_metadata(other)
-                for other in self.files
-                if other.name.endswith(".metadata")
+            if path == self.root or not (
+                (path.parent / ".metadata").exists()
+                or any(path.parent.glob("*.metadata"))
             ):
-                return  # Left by an earlier save, or by a conversion that was killed.
+                raise PassthroughError(
+                    f"{path}: it is one data file of a dcp.save directory. Name the "
+                    "directory, which has to have its .metadata."
+                )
+            return None
+        links = self._links_to.get(path, [])
+        weights = any(has_our_name(link) and link.suffix != ".json" for link in links)
+        found = recognise(path, required=weights or path == self.root)
+        if isinstance(found, Index) and not self.shard_sets(found):
+            found = OtherText(path, dict.fromkeys(found.old_keys[:1]))
+            found.note = "this index is stale, as none of its shards is there"
+        return found
+
+    def inspect(self, path: Path) -> Checkpoint | None:
+        """Open a file for the first time: count it, and check what it points to."""
+        found = self.open(path)
+        if found is None or isinstance(found, OtherText):
+            if looks_like_a_checkpoint(path):
+                self.uninspected.append(path)
+            return found
+        self.inspected += 1
+        if isinstance(found, Index):
+            for shard in itertools.chain(*self.shard_sets(found)):
+                if not (self.files.get(shard) and has_our_name(shard)):
+                    self.open_shard(
+                        found, shard
+                    )  # The others have a turn of their own.
+        return found
+
+    def check_inspected(self) -> None:
+        if self.uninspected and not self.inspected:
             raise PassthroughError(
-                f"{path}: it is one data file of a dcp.save directory. Name the "
-                "directory, which has to have its .metadata."
+                f"{self.root}: nothing in it could be inspected. These are in formats "
+                f"that migrate does not read: {', '.join(map(str, self.uninspected))}"
             )
-        if checkpoint := recognise(path, required=path == self.root):
-            self.checkpoints[path] = checkpoint
-            if isinstance(checkpoint, DcpMetadata):
-                self._data_files.update(checkpoint.data_files)
 
-    def _indexes(self) -> list[Index]:
-        return [item for item in self.checkpoints.values() if isinstance(item, Index)]
-
-    def _shards(self, index: Index) -> list[Shard]:
-        shards = []
-        for path in index.shards:
-            known = self.checkpoints.get(self.links.get(path, path))
-            shard = known or recognise(path, required=True)
-            with reading(index.path):
-                if not isinstance(shard, Shard):
-                    raise BadFile(f"the shard {path} holds no weights")
-                if shard.old_keys and not known and self.root != index.path:
-                    if path not in self.files:
-                        raise BadFile(f"the shard {path} is outside {self.root}")
-                    self.checkpoints[path] = shard
-            shards.append(shard)
-        return shards
-
-    def conversions(self) -> dict[Path, Writer]:
-        """Check all that can be checked. Return the files to write, indexes last."""
-        if isinstance(self.checkpoints.get(self.root), (Index, DcpMetadata)):
-            raise PassthroughError(
-                f"{self.root}: it has to be converted with the files that it lists. "
-                "Name its folder."
-            )
-        for index in self._indexes():
-            shards = self._shards(index)
-            if any(shard.old_keys for shard in shards):
-                with reading(index.path):
-                    index.check_shards(shards)
-        writers: dict[Path, Writer] = {}
-        for item in sorted(
-            self.checkpoints.values(), key=lambda c: isinstance(c, Index)
+    def shard_sets(self, index: Index) -> list[list[Path]]:
+        """The index's shards, beside each name that it has. In a cache, it has many."""
+        names = list(self._links_to.get(index.path, []))
+        if not (
+            in_hub_cache(index.path.resolve()) and index.path.parent.name == "blobs"
         ):
-            if item.old_keys:
-                with reading(item.path):
-                    writers.update(item.convert())
-        return writers
+            names.append(index.path)
+        sets = []
+        for folder in (name.parent for name in names):
+            shards = [folder / name for name in index.shard_names]
+            missing = [shard for shard in shards if not shard.is_file()]
+            if missing == shards and (
+                in_hub_cache(folder.absolute())
+                or any(any(folder.glob(name)) for name in _UNSHARDED)
+            ):
+                continue
+            if missing:
+                raise PassthroughError(
+                    f"{index.path}: the shard {missing[0]} is missing"
+                )
+            sets.append(shards)
+        return sets
 
-    def check_unchanged(self, path: Path) -> None:
-        if path in self.files and _identity(path) != self.files[path]:
-            raise PassthroughError(
-                f"{path}: it changed during the conversion. Stop the program that "
-                "writes it, and run the same command again."
-            )
-
-
-def real(path: Path) -> Path:
-    return Path(os.path.realpath(path))
+    def open_shard(self, index: Index, path: Path) -> Shard:
+        shard = recognise(path, required=True)
+        with reading(index.path):
+            if not isinstance(shard, Shard):
+                raise BadFile(f"the shard {path} holds no weights")
+            converted = self.files.get(self.links.get(path) or path)
+            if shard.old_keys and not converted and self.root != index.path:
+                where = f"outside {self.root}" if converted is None else "excluded"
+                raise BadFile(f"the shard {path} is {where}")
+        return shard

@@ -10,16 +10,19 @@ from torch_passthrough.migrate.base import (
     BadFile,
     MAX_PICKLE_BYTES,
     Shard,
+    Trail,
     truncated,
 )
 from torch_passthrough.migrate.output import Output, Span, Writer
-from torch_passthrough.migrate.pickled_keys import fingerprint, PickledKeys
-from torch_passthrough.migrate.pickles import Node, Pickle
+from torch_passthrough.migrate.pickled_keys import PickledKeys
+from torch_passthrough.migrate.pickles import fingerprint, Node, Pickle
 
 
 LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
 _ALIGNMENT = 64
-_MODULE_NOTE = "it holds a whole module, in which _orig_mod is a real attribute"
+_MODULE_NOTE = (
+    "needs no conversion: it holds a whole module, where _orig_mod is a real attribute"
+)
 _ELEMENT_SIZES = {
     f"{name}Storage": size
     for size, names in {
@@ -45,20 +48,24 @@ class _TorchFile(Shard):
         return span.digest() if (span := self._storage(key)) else ascii(key).encode()
 
     def _scan(self) -> None:
-        self.old_keys = self._pickled().old_keys
-        self.note = _MODULE_NOTE if self._pickled().has_module else ""
+        keys = self._pickled()
+        self.old_keys, self.places, self.left = keys.old_keys, keys.places, keys.left
+        if keys.has_module and not keys.old_keys:
+            self.note = _MODULE_NOTE
+
+    @functools.cached_property
+    def _entries(self) -> dict[str, Node]:
+        return dict(self._pickled().pickle.root.entries())
 
     def keys(self) -> list[str]:
-        return [key for key, _ in self._pickled().pickle.root.entries()]
+        return list(self._entries)
 
     def contents(self, key: str) -> object:
-        return fingerprint(
-            dict(self._pickled().pickle.root.entries())[key], self._digest
-        )
+        return fingerprint(self._entries[key], self._digest)
 
 
 class ZipFile(_TorchFile):
-    def __init__(self, span: Span, trail: tuple[str, ...] = ()) -> None:
+    def __init__(self, span: Span, trail: Trail = ()) -> None:
         self.path, self.old_keys, self._trail = span.path, [], trail
         self._listing = read_records(span)
         self._records = {r.name.partition("/")[2]: r for r in self._listing}
@@ -74,7 +81,7 @@ class ZipFile(_TorchFile):
 
     def _pickled(self) -> PickledKeys:
         if self._keys is None:
-            pickle = Pickle.parse(self._records["data.pkl"].read())
+            pickle = Pickle.parse(self._records["data.pkl"].read(), prune=True)
             self._keys = PickledKeys(pickle, self._trail)
         return self._keys
 
@@ -88,7 +95,7 @@ class ZipFile(_TorchFile):
         if (record := self._records.get(".storage_alignment")) is None:
             return _ALIGNMENT
         text = record.read()
-        if not (text.isdigit() and len(text) < 6 and 0 < int(text) <= 1 << 15):
+        if not (text.isdigit() and len(text) < 6 and 0 < int(text) <= 1 << 16):
             raise BadFile(f"its storage alignment, {text[:20]!r}, is not supported")
         return int(text)
 
@@ -111,7 +118,7 @@ class LegacyFile(_TorchFile):
             mmap.mmap(file.fileno(), length, access=mmap.ACCESS_READ) as view,
         ):
             try:
-                *head, main, order = (Pickle.read(view) for _ in range(5))
+                *head, main, order = (Pickle.read(view, i == 3) for i in range(5))
             except BadFile:
                 if view.tell() < MAX_PICKLE_BYTES:
                     raise
@@ -134,7 +141,6 @@ class LegacyFile(_TorchFile):
             position += 8 + sizes[key]
         if position > size:
             raise truncated(size, position)
-        self._has_more = position < size or sizes.keys() != self._storages.keys()
         self._scan()
 
     def _pickled(self) -> PickledKeys:
@@ -144,29 +150,13 @@ class LegacyFile(_TorchFile):
         return self._storages.get(key)
 
     def convert(self) -> dict[Path, Writer]:
-        ids = self._keys.pickle.persistent
-        views = [node.items[5] for node in ids if _is_storage(node)]
-        plain = all(view.kind == "value" and view.value is None for view in views)
-        if self._has_more or len(views) < len(ids) or not plain:
-            # The zip format has no place for a module's source, or for what follows.
-            data = self._head + self._keys.convert(self._digest)
-            return {self.path: functools.partial(self._write_legacy, data)}
-        # Only the zip format can be memory-mapped. Its ids have no view field.
-        data = self._keys.convert(self._digest, {(v.start, v.end): b"" for v in views})
-        records = [
-            Record.of("archive/data.pkl", data),
-            Record.of("archive/byteorder", b"little"),
-            *(
-                Record(f"archive/data/{key}", span, span.size, None)
-                for key, span in self._storages.items()
-            ),
-            Record.of("archive/version", b"3\n"),
-        ]
-        return {self.path: lambda output: write_records(output, records, _ALIGNMENT)}
+        data = self._head + self._keys.convert(self._digest)
 
-    def _write_legacy(self, data: bytes, output: Output) -> None:
-        output.write(data)
-        output.copy(self._tail)
+        def write(output: Output) -> None:
+            output.write(data)
+            output.copy(self._tail)
+
+        return {self.path: write}
 
 
 def _is_storage(node: Node) -> bool:
@@ -178,6 +168,4 @@ def _storage_size(node: Node) -> tuple[str, int]:
     size = _ELEMENT_SIZES.get(str(kind).rpartition(".")[2])
     if size is None or not (isinstance(count, int) and 0 <= count < 1 << 63):
         raise BadFile(f"it has a storage of unknown type or size ({str(kind)[:40]})")
-    if not (isinstance(key, str) and key.isalnum() and len(key) < 100):
-        raise BadFile("it is damaged: a storage has no valid key")
-    return key, size * count
+    return str(key), size * count

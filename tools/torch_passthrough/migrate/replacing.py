@@ -1,0 +1,84 @@
+"""Put a file or folder in its place in one step, and keep the times around it.
+
+Training tools pick the latest checkpoint, and delete the oldest, by those times.
+"""
+
+import contextlib
+import hashlib
+import os
+import secrets
+import shutil
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from torch_passthrough.errors import PassthroughError
+from torch_passthrough.files import locked, STAGED_SUFFIX
+
+
+def _digest(name: str | Path) -> str:
+    return hashlib.sha256(os.fsencode(name)).hexdigest()[:16]
+
+
+def taking_turns(path: Path) -> contextlib.AbstractContextManager[bool]:
+    """Let overlapping runs both succeed. They do no damage without this lock either."""
+    # A lock file in the folder itself would change its time.
+    return locked(Path(tempfile.gettempdir()), _digest(path.resolve()))
+
+
+def identity(path: Path) -> tuple[int, ...]:
+    info = path.stat()
+    return info.st_ino, info.st_size, info.st_mtime_ns, info.st_ctime_ns
+
+
+def check_unchanged(path: Path, before: tuple[int, ...]) -> None:
+    if identity(path) != before:
+        raise PassthroughError(
+            f"{path}: it changed during the conversion. Stop the program that "
+            "writes it, and run the same command again."
+        )
+
+
+def set_times(path: Path, info: os.stat_result) -> None:
+    times, is_link = (info.st_atime_ns, info.st_mtime_ns), path.is_symlink()
+    try:
+        os.utime(path, ns=times, follow_symlinks=not is_link)
+    except (OSError, NotImplementedError) as error:  # Only its owner may, for one.
+        if not is_link and path.stat().st_mtime_ns != info.st_mtime_ns:
+            print(f"notice: cannot keep a modification time: {error}", file=sys.stderr)
+
+
+def _temporary(target: Path) -> Path:
+    """A name that no other run uses, and that is short however long the target's is."""
+    return target.with_name(
+        f".{_digest(target.name)}.{secrets.token_hex(8)}{STAGED_SUFFIX}"
+    )
+
+
+def _remove(path: Path, target: Path) -> None:
+    with contextlib.suppress(OSError):
+        # If another run is filling it, that run now fails, and cannot publish a part.
+        path = path.rename(_temporary(target))
+        shutil.rmtree(path) if path.is_dir() else path.unlink()
+
+
+@contextlib.contextmanager
+def replacing(target: Path, outcome: str) -> Iterator[Path]:
+    """Yield a path to fill, then give it the name ``target``."""
+    temporary = _temporary(target)
+    first_release = target.with_name(f".{target.name}{STAGED_SUFFIX}")
+    try:
+        killed = target.parent.glob(f".{_digest(target.name)}.*{STAGED_SUFFIX}")
+        for path in [*killed, first_release]:
+            _remove(path, target)
+        yield temporary
+        os.replace(temporary, target)
+    except OSError as error:
+        name = str(error.filename or target).replace(str(temporary), str(target))
+        raise PassthroughError(
+            f"{name}: {error.strerror}. {outcome} Put that right, and run the same "
+            "command again."
+        ) from None
+    finally:
+        _remove(temporary, target)

@@ -1,0 +1,45 @@
+"""What ``migrate`` says about the files that it found."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+from torch_passthrough.migrate.base import Checkpoint, show
+from torch_passthrough.migrate.survey import Survey
+
+
+_MOST = 20
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def _first(places: Sequence[str]) -> str:
+    more = f" and {count(len(places) - _MOST, 'more place')}" * (len(places) > _MOST)
+    return ", ".join(places[:_MOST]) + more
+
+
+def describe(checkpoint: Checkpoint) -> Iterator[str]:
+    path, keys = checkpoint.path, checkpoint.old_keys
+    if keys:
+        found = f"{count(len(keys), 'old key')}, such as {keys[0]!r}"
+        yield f"{path}: {found}, in {_first(checkpoint.places)}"
+    if checkpoint.note:
+        yield f"{path}: {checkpoint.note}"
+    # The elements of one list share a line.
+    groups = defaultdict(list)
+    for trail, text in checkpoint.left:
+        groups[tuple(s for s in trail if not isinstance(s, int))].append((trail, text))
+    for (trail, text), *others in list(groups.values())[:_MOST]:
+        more = f", and {len(others):,} more like it" * bool(others)
+        yield f"{path}: notice: {text[:200]!r} at {show(trail)} is left as it is{more}"
+    if len(groups) > _MOST:
+        rest = count(len(groups) - _MOST, "more place")
+        yield f"{path}: notice: so are strings at {rest}"
+
+
+def describe_skipped(survey: Survey) -> Iterator[str]:
+    for path in survey.excluded:
+        yield f"{path}: excluded, and left as it is"
+    for path in survey.uninspected:
+        yield f"{path}: not inspected: it may be a checkpoint, in another format"
