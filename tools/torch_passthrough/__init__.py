@@ -1,10 +1,11 @@
 """Checkpoints that compiled and eager PyTorch models can share."""
 
 from torch_passthrough.errors import PassthroughError
+from torch_passthrough.keys import clean_keys, is_active, match_keys
 
 
-__all__ = ["PassthroughError", "activate"]
-__version__ = "0.1.0"
+__all__ = ["PassthroughError", "activate", "clean_keys", "is_active", "match_keys"]
+__version__ = "0.2.0"
 
 
 def activate() -> None:
@@ -16,6 +17,6 @@ def activate() -> None:
         PassthroughError: an unpatched torch is already imported, torch is not
             installed, or the patch does not fit it.
     """
-    from torch_passthrough import overlay
+    from torch_passthrough.patching import overlay
 
     overlay.activate()

@@ -1,6 +1,7 @@
 """The ``torch-passthrough`` command. Each subcommand imports only what it needs."""
 
 import argparse
+import io
 import os
 import signal
 import sys
@@ -15,14 +16,20 @@ def _complain(message: object) -> None:
     print(f"torch-passthrough: error: {message}", file=sys.stderr)
 
 
-def _run(args: argparse.Namespace) -> int:
-    from torch_passthrough import overlay
+def _command(args: argparse.Namespace) -> list[str]:
+    command: list[str] = args.words[1:] if args.words[:1] == ["--"] else args.words
+    if not command or not command[0]:
+        args.parser.error(f"name a command, as in: {args.command} -- python train.py")
+    return command
 
-    command = args.words[1:] if args.words[:1] == ["--"] else args.words
-    if not command:
-        args.parser.error("name a command, as in: run -- python train.py")
-    if folder := overlay.for_installed_torch():
-        overlay.enter(folder)
+
+def _run(args: argparse.Namespace) -> int:
+    from torch_passthrough.patching import overlay, tree
+
+    command = _command(args)
+    folder = overlay.for_installed_torch(tree.root_for(command[0]))
+    if folder or "PYTHONPATH" in os.environ:  # It may have another torch's overlay.
+        os.environ["PYTHONPATH"] = overlay.python_path(folder)
     try:
         if sys.platform == "win32":
             import subprocess
@@ -39,7 +46,7 @@ def _run(args: argparse.Namespace) -> int:
 
 
 def _install(args: argparse.Namespace) -> int:
-    from torch_passthrough import install
+    from torch_passthrough.patching import install
 
     if args.command == "status":
         return 0 if install.status(args.target) else 1
@@ -47,14 +54,23 @@ def _install(args: argparse.Namespace) -> int:
     return 0
 
 
+def _compare(args: argparse.Namespace) -> int:
+    from torch_passthrough.compare import command
+
+    return command.compare(_command(args))
+
+
 def _migrate(args: argparse.Namespace) -> int:
     from torch_passthrough.migrate import commands
 
     if args.check:
-        return commands.check(args.paths, _complain)
-    if len(args.paths) != (1 if args.in_place else 2):
-        args.parser.error("give SRC and DST, or --in-place and SRC")
-    (commands.convert_in_place if args.in_place else commands.convert)(*args.paths)
+        return commands.check(args.paths, _complain, exclude=args.exclude)
+    if args.in_place:
+        commands.convert_in_place(*args.paths, exclude=args.exclude)
+    elif len(args.paths) == 2:
+        commands.convert(args.paths[0], args.paths[1], exclude=args.exclude)
+    else:
+        args.parser.error("give SRC and DST, or --in-place and one or more paths")
     return 0
 
 
@@ -84,6 +100,19 @@ def _parser() -> argparse.ArgumentParser:
     )
     run.add_argument("words", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
     run.set_defaults(handler=_run)
+    compare = add(
+        "compare",
+        "run a command without and with the patch, and report what differs",
+        "%(prog)s -- COMMAND...",
+    )
+    compare.epilog = (
+        "The command really runs, two or three times, up to its first optimizer step, "
+        "or to its end if it takes none. Whatever it does before that point happens, "
+        "such as writing logs. Exit 0 for the same, 1 for a difference, and 2 if it "
+        "cannot tell."
+    )
+    compare.add_argument("words", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
+    compare.set_defaults(handler=_compare)
     for name, summary in (
         ("apply", "patch the installed torch"),
         ("revert", "undo `apply`"),
@@ -100,9 +129,9 @@ def _parser() -> argparse.ArgumentParser:
     migrate = add(
         "migrate",
         "remove _orig_mod from the keys of checkpoint files and folders",
-        "%(prog)s SRC DST\n"
-        "       %(prog)s --in-place SRC\n"
-        "       %(prog)s --check PATH...",
+        "%(prog)s [--exclude GLOB] SRC DST\n"
+        "       %(prog)s [--exclude GLOB] --in-place PATH...\n"
+        "       %(prog)s [--exclude GLOB] --check PATH...",
     )
     migrate.add_argument("paths", nargs="+", type=Path, help=argparse.SUPPRESS)
     mode = migrate.add_mutually_exclusive_group()
@@ -114,17 +143,28 @@ def _parser() -> argparse.ArgumentParser:
         action="store_true",
         help="list files with old keys; exit 0 for none, 1 for some, 2 for an error",
     )
+    migrate.add_argument(
+        "--exclude",
+        action="append",
+        default=[],
+        metavar="GLOB",
+        help="leave files and folders with this name or path as they are; repeatable",
+    )
     migrate.set_defaults(handler=_migrate)
     return parser
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     args = _parser().parse_args(argv)
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):  # A file's name need not be text.
+            stream.reconfigure(errors="backslashreplace")
     try:
         status: int = args.handler(args)
     except (PassthroughError, OSError) as error:
         _complain(error)
-        return 2 if args.command == "migrate" else 1  # There, 1 means old keys.
+        # For these two, 1 means that they found something.
+        return 2 if args.command in ("migrate", "compare") else 1
     except KeyboardInterrupt:
         _complain("interrupted. Run the same command again to finish.")
         return 130

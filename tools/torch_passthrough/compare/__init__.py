@@ -1,0 +1,1 @@
+"""``torch-passthrough compare``: does a script do the same with the patch?"""
