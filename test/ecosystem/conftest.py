@@ -3,7 +3,15 @@ import importlib.util
 import pytest
 
 
-LIBRARIES = ["accelerate", "diffusers", "lightning", "peft", "transformers"]
+LIBRARIES = [
+    "accelerate",
+    "deepspeed",
+    "diffusers",
+    "lightning",
+    "peft",
+    "torchao",
+    "transformers",
+]
 MISSING = [name for name in LIBRARIES if importlib.util.find_spec(name) is None]
 
 
@@ -17,12 +25,11 @@ def pytest_pycollect_makemodule(module_path, parent):
 
 
 @pytest.fixture(autouse=True)
-def without_tracing():
-    """Wrappers decide the keys, and tracing would take most of the time."""
+def nothing_compiled_yet():
+    """Past its limit of recompilations, Dynamo would run a test's model eagerly."""
     import torch
 
-    with torch.compiler.set_stance("force_eager"):
-        yield
+    torch._dynamo.reset()
 
 
 @pytest.fixture(params=["root", "blocks"])

@@ -1,7 +1,6 @@
 import accelerate
 import diffusers
 import pytest
-from accelerate.utils import compile_regions
 from diffusers.models.model_loading_utils import _load_state_dict_into_model
 from safetensors.torch import load_file, load_model, save_model
 from tiny_models import (
@@ -11,6 +10,7 @@ from tiny_models import (
     llama,
     lora,
     pretrained_logits,
+    runs_compiled,
     same,
     TOKENS,
     train,
@@ -34,12 +34,13 @@ def test_save_pretrained(layout, tied, shard_size, tmp_path):
 
 @pytest.mark.parametrize("make", [llama, lora])
 def test_trainer_resume(layout, make, tmp_path):
-    expected = train(make(1, layout), tmp_path / "first")
-    resumed = train(make(2, layout), tmp_path, tmp_path / "first/checkpoint-2")
+    with runs_compiled():
+        expected = train(make(1, layout), tmp_path / "first")
+    with runs_compiled():
+        resumed = train(make(2, layout), tmp_path, tmp_path / "first/checkpoint-2")
     assert same(resumed, expected)
     load = pretrained_logits if make is llama else adapter_logits
-    if (make, layout) != (llama, "root"):  # Trainer saves no config for a wrapper.
-        assert same(stock().run(load, tmp_path / "first/checkpoint-4"), expected)
+    assert same(stock().run(load, tmp_path / "first/checkpoint-4"), expected)
 
 
 @pytest.mark.parametrize("extra", [None, ["lm_head", "post_attention_layernorm"]])
@@ -86,8 +87,6 @@ def test_save_state_and_load_state(layout, safe, tmp_path):
 @pytest.mark.parametrize("layout", ["root", "blocks", "regions"])
 def test_save_model_and_unwrap_model(layout, tmp_path):
     accelerator, model = accelerate.Accelerator(cpu=True), llama(0, layout, tied=False)
-    if layout == "regions":
-        model = compile_regions(model, backend="eager")
     accelerator.save_model(model, tmp_path, max_shard_size="2KB")
     assert same(stock().run(checkpoint_logits, tmp_path), model)
     model.load_state_dict(llama(2, tied=False).state_dict())

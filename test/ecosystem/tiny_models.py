@@ -1,23 +1,52 @@
 """Tiny random models, and the steps that the tests also run on stock torch."""
 
+import contextlib
+
 import accelerate
 import lightning
 import peft
 import transformers
 
 import torch
-from clean_keys_models import compiled
 from torch import nn
 
 
 TOKENS = torch.arange(8).reshape(2, 4)
 
 
-def compile_as(model, layout, blocks=None):
+class Counting:
+    """A backend that counts how often compiled code runs."""
+
+    calls = 0
+
+    def __call__(self, graph, inputs):
+        def run(*args):
+            Counting.calls += 1
+            return graph(*args)
+
+        return run
+
+
+@contextlib.contextmanager
+def runs_compiled():
+    before = Counting.calls
+    yield
+    assert Counting.calls > before, "nothing ran compiled"
+
+
+def compile_as(model, layout, blocks=None, backend=None):
+    def compiled(module):
+        return torch.compile(module, backend=backend or Counting())
+
     if layout == "blocks":
         blocks = model.get_decoder().layers if blocks is None else blocks
         for i, block in enumerate(blocks):
             blocks[i] = compiled(block)
+    elif layout == "leaf":
+        mlp = model.get_decoder().layers[0].mlp
+        mlp.up_proj = compiled(mlp.up_proj)
+    elif layout == "regions":
+        return accelerate.utils.compile_regions(model, backend=Counting())
     return compiled(model) if layout == "root" else model
 
 
@@ -31,6 +60,7 @@ def llama(seed, layout="eager", tied=True):
         num_attention_heads=2,
         initializer_range=0.5,
         tie_word_embeddings=tied,
+        use_cache=False,
     )
     return compile_as(transformers.LlamaForCausalLM(config).eval(), layout)
 
@@ -48,6 +78,7 @@ def lora(seed, layout="eager", **options):
 
 
 def logits(model):
+    """Depends on every weight, and needs no compiling."""
     with torch.compiler.set_stance("force_eager"), torch.no_grad():
         return model(TOKENS).logits
 
@@ -71,7 +102,7 @@ def checkpoint_logits(folder):
     return logits(model)
 
 
-def trainer(model, folder, kind=transformers.Trainer, **options):
+def trainer(model, folder, **options):
     arguments = transformers.TrainingArguments(
         folder,
         max_steps=4,
@@ -87,12 +118,11 @@ def trainer(model, folder, kind=transformers.Trainer, **options):
     rows = [
         {"input_ids": row, "labels": row} for row in torch.arange(32).view(8, 4) % 16
     ]
-    return kind(model, arguments, train_dataset=rows)
+    return transformers.Trainer(model, arguments, train_dataset=rows)
 
 
 def train(model, folder, resume=None, **options):
-    with torch.compiler.set_stance("force_eager"):
-        trainer(model, folder, **options).train(resume and str(resume))
+    trainer(model, folder, **options).train(resume and str(resume))
     return logits(model)
 
 
@@ -108,23 +138,25 @@ class Lit(lightning.LightningModule):
         return self.net(batch, labels=batch).loss
 
     def configure_optimizers(self):
-        return torch.optim.Adam(self.parameters(), lr=0.05)
+        return torch.optim.Adam([p for p in self.parameters() if p.requires_grad], 0.05)
 
 
-def fit(seed, layout, epochs, save=None, resume=None):
+def fit(seed, layout, epochs, save=None, resume=None, callbacks=None):
     model = Lit(seed, layout).train()
     quiet = (
         "logger",
-        "enable_checkpointing",
         "enable_progress_bar",
         "enable_model_summary",
     )
     runner = lightning.Trainer(
-        max_epochs=epochs, accelerator="cpu", **dict.fromkeys(quiet, False)
+        max_epochs=epochs,
+        accelerator="cpu",
+        callbacks=callbacks,
+        enable_checkpointing=any(hasattr(c, "dirpath") for c in callbacks or ()),
+        **dict.fromkeys(quiet, False),
     )
-    with torch.compiler.set_stance("force_eager"):
-        batches = torch.utils.data.DataLoader(TOKENS, batch_size=2)
-        runner.fit(model, batches, ckpt_path=resume)
+    batches = torch.utils.data.DataLoader(TOKENS, batch_size=2)
+    runner.fit(model, batches, ckpt_path=resume)
     if save:
         runner.save_checkpoint(save)
     return logits(model)

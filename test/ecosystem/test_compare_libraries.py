@@ -1,0 +1,89 @@
+"""`compare` on scripts that use real libraries. Each run starts Python again."""
+
+import importlib.util
+import os
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+from tiny_models import write
+
+from clean_keys_processes import stock
+from torch_passthrough.cli import main
+
+
+@pytest.fixture
+def compare(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent), prepend=os.pathsep)
+
+    def run(script):
+        Path("train.py").write_text(textwrap.dedent(script))
+        capsys.readouterr()
+        code = main(["compare", "--", sys.executable, "train.py"])
+        return code, capsys.readouterr().out
+
+    return run
+
+
+def test_trainer(compare, tmp_path):
+    code, text = compare("""
+        from tiny_models import *
+        train(compile_as(lora(1), "blocks"), "out", weight_decay=0.1)
+    """)
+    assert code == 0 and "Same: up to its first optimizer step, with 29 param" in text
+    assert not list(tmp_path.glob("out/checkpoint-*"))
+
+
+def test_offloading_loader_and_a_hook_under_generate(compare, tmp_path):
+    stock().run(write, "accelerate", "root", tmp_path / "old")
+    code, text = compare("""
+        from tiny_models import *
+        model = llama(1, "root", tied=False)
+        accelerate.load_checkpoint_in_model(model, "old", device_map={"": "cpu"})
+        for module in model.modules():
+            if isinstance(module, transformers.LlamaForCausalLM):
+                module.register_forward_hook(lambda *args: None)
+        model.generate(TOKENS, max_new_tokens=1)
+    """)
+    assert code == 1 and "16 parameters have other values, such as model.embed" in text
+    assert "1 module runs forward hooks in one run only, such as LlamaFor" in text
+
+
+def test_lightning(compare):
+    code, text = compare("""
+        import lightning, torch
+
+        class Lit(lightning.LightningModule):
+            def __init__(self):
+                super().__init__()
+                self.net = torch.compile(torch.nn.Linear(2, 2))
+
+            def training_step(self, batch):
+                names = dict(self.named_parameters())
+                penalty = names.get("net._orig_mod.bias", torch.zeros(1)).sum()
+                return self.net(batch).sum() + penalty
+
+            def configure_optimizers(self):
+                return torch.optim.Adam(self.parameters())
+
+        batches = torch.utils.data.DataLoader(torch.rand(4, 2))
+        lightning.Trainer(max_epochs=1, accelerator="cpu").fit(Lit(), batches)
+    """)
+    assert code == 1 and "1 parameter has other gradients, such as net.bias\n" in text
+    assert not list(Path().rglob("*.ckpt"))
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("timm"), reason="needs timm")
+def test_timm(compare):
+    code, text = compare("""
+        import torch
+        from timm_run import start
+
+        model, optimizer = start()
+        model(torch.rand(2, 3, 8, 8)).sum().backward()
+        optimizer.step()
+    """)
+    assert code == 1 and "TORCH_COMPILE_CLEAN_KEYS=0" in text
+    assert "2 parameters have other optimizer options, such as cls_token" in text

@@ -1,0 +1,145 @@
+"""Each library writes on unpatched torch, and then reads what `migrate` made of it."""
+
+import json
+import os
+
+import deepspeed_run
+import lightning
+import peft
+import pytest
+from lightning.pytorch.callbacks import BaseFinetuning
+from tiny_models import adapter_logits, fit, llama, logits, same, train
+from transformers.trainer_utils import rotate_checkpoints
+
+import torch
+from clean_keys_processes import ranks, stock, stock_ranks
+from torch.testing import assert_close
+from torch_passthrough.cli import main
+
+
+def migrate(folder):
+    assert main(["migrate", "--check", str(folder)]) == 1
+    assert main(["migrate", "--in-place", str(folder)]) == 0
+    assert main(["migrate", "--check", str(folder)]) == 0
+
+
+def test_deepspeed(layout, tmp_path, capsys):
+    weights = stock_ranks().run(deepspeed_run.run, 0, layout, tmp_path)
+    expected = stock_ranks().run(deepspeed_run.run, 1, layout, None, tmp_path)
+    migrate(tmp_path)
+    assert "notice" not in capsys.readouterr().out
+    assert_close(stock_ranks().run(deepspeed_run.consolidated, tmp_path), weights)
+    assert_close(ranks().run(deepspeed_run.run, 2, layout, None, tmp_path), expected)
+
+
+BLOCK = r"model\.layers\.\d\._orig_mod"
+ADAPTERS = {
+    "ia3": lambda: peft.IA3Config(
+        target_modules=["_orig_mod.mlp.down_proj", "k_proj"],
+        feedforward_modules=["_orig_mod.mlp.down_proj"],
+    ),
+    "regex": lambda: peft.LoraConfig(r=2, target_modules=rf"{BLOCK}\..*\.[qv]_proj"),
+    "patterns": lambda: peft.LoraConfig(
+        r=2,
+        target_modules=["q_proj"],
+        alpha_pattern={r"0\._orig_mod\.self_attn\.q_proj": 64},
+        rank_pattern={"1._orig_mod.self_attn.q_proj": 4},
+    ),
+}
+
+
+def write_adapter(kind, folder):
+    model = peft.get_peft_model(llama(0, "blocks", tied=False), ADAPTERS[kind]())
+    for parameter in model.parameters():
+        if parameter.requires_grad:
+            torch.nn.init.normal_(parameter)
+    model.save_pretrained(folder)
+    return logits(model)
+
+
+@pytest.mark.parametrize("kind", ADAPTERS)
+def test_peft_config(kind, tmp_path):
+    expected = stock().run(write_adapter, kind, tmp_path)
+    migrate(tmp_path)
+    assert "_orig_mod" not in (tmp_path / "adapter_config.json").read_text()
+    assert same(stock().run(adapter_logits, tmp_path), expected)
+    assert not same(llama(0, tied=False), expected)
+
+
+def write_adapter_of_a_compiled_model(base, folder):
+    config = peft.LoraConfig(r=2, target_modules=["q_proj"], init_lora_weights=False)
+    model = peft.get_peft_model(llama(0, "root", tied=False), config)
+    config.base_model_name_or_path = base
+    model.save_pretrained(folder, save_embedding_layers=False)
+    return logits(model)
+
+
+@pytest.mark.parametrize("base_is_here", [True, False])
+def test_peft_auto_mapping(base_is_here, tmp_path, capsys):
+    base, folder = tmp_path / "base", tmp_path / "adapter"
+    expected = stock().run(write_adapter_of_a_compiled_model, str(base), folder)
+    if base_is_here:
+        llama(0, tied=False).save_pretrained(base)
+    migrate(folder)
+    assert ("set task_type" in capsys.readouterr().out) != base_is_here
+    if base_is_here:
+        assert same(peft.AutoPeftModel.from_pretrained(folder), expected)
+    else:
+        llama(0, tied=False).save_pretrained(base)
+        path = folder / "adapter_config.json"
+        config = json.loads(path.read_text())
+        path.write_text(json.dumps({**config, "task_type": "CAUSAL_LM"}))
+        assert config["auto_mapping"] is None
+        assert same(peft.AutoPeftModelForCausalLM.from_pretrained(folder), expected)
+
+
+class Unfreeze(BaseFinetuning):
+    def freeze_before_training(self, module):
+        self.freeze(module.net.model.layers)
+
+    def finetune_function(self, module, epoch, optimizer):
+        if epoch == 1:
+            self.unfreeze_and_add_param_group(module.net.model.layers, optimizer)
+
+
+def finetune(seed, layout, epochs, save=None, resume=None):
+    return fit(seed, layout, epochs, save, resume, [Unfreeze()])
+
+
+def test_lightning_finetuning(layout, tmp_path):
+    stock().run(finetune, 0, layout, 2, path := tmp_path / "last.ckpt")
+    expected = stock().run(finetune, 1, layout, 3, None, path)
+    migrate(tmp_path)
+    for target in (layout, "eager"):
+        assert same(finetune(2, target, 3, resume=path), expected)
+
+
+def train_and_keep(folder):
+    return train(llama(0, "blocks"), folder)
+
+
+def test_trainer_still_deletes_its_oldest_checkpoint(tmp_path):
+    stock().run(train_and_keep, tmp_path)
+    for step, name in ((2, "checkpoint-500"), (4, "checkpoint-1000")):
+        os.utime(
+            (tmp_path / f"checkpoint-{step}").rename(tmp_path / name), (0, step * 99)
+        )
+    migrate(tmp_path)
+    rotate_checkpoints(str(tmp_path), save_total_limit=1, use_mtime=True)
+    assert [path.name for path in tmp_path.iterdir()] == ["checkpoint-1000"]
+
+
+def keep_every_epoch(seed, layout, epochs, folder, resume=None):
+    saver = lightning.pytorch.callbacks.ModelCheckpoint(
+        folder, "last-{step}", save_top_k=-1
+    )
+    return fit(seed, layout, epochs, None, resume, [saver])
+
+
+def test_lightning_still_resumes_from_its_last_checkpoint(tmp_path):
+    stock().run(keep_every_epoch, 0, "blocks", 10, tmp_path)
+    migrate(tmp_path)
+    newest = max(tmp_path.iterdir(), key=lambda path: path.stat().st_mtime_ns)
+    assert newest.name == "last-step=10.ckpt"
+    resumed = keep_every_epoch(1, "eager", 10, tmp_path, "last")
+    assert same(resumed, fit(0, "eager", 10)) and len(list(tmp_path.iterdir())) == 10

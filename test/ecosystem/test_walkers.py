@@ -1,0 +1,169 @@
+"""Libraries that walk a model find in a compiled one what they find in its twin."""
+
+import accelerate
+import deepspeed_run
+import pytest
+from peft.optimizers import create_loraplus_optimizer
+from tiny_models import (
+    compile_as,
+    llama,
+    lora,
+    runs_compiled,
+    same,
+    TOKENS,
+    train,
+    trainer,
+)
+from torchao.quantization import Int8WeightOnlyConfig, quantize_
+
+import torch
+import torch.distributed as dist
+from clean_keys_processes import ranks, stock
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel as DDP
+from torch.testing import assert_close
+
+
+@pytest.fixture(params=["root", "blocks", "leaf"])
+def layout(request):
+    return request.param
+
+
+def groups(model, optimizer):
+    names = {parameter: name for name, parameter in model.named_parameters()}
+    return [
+        {**group, "params": [names[p] for p in group["params"]]}
+        for group in optimizer.param_groups
+    ]
+
+
+def assert_is_compiled_twin(model, twin):
+    with runs_compiled(), torch.no_grad():
+        assert same(model(TOKENS).logits, twin)
+
+
+def trained(model, folder):
+    runner = trainer(model, folder, weight_decay=0.1, logging_steps=1)
+    runner.train()
+    losses = [entry["loss"] for entry in runner.state.log_history if "loss" in entry]
+    return groups(model, runner.optimizer), losses
+
+
+@pytest.mark.parametrize("layout", ["root", "blocks", "leaf", "regions"])
+@pytest.mark.parametrize("make", [llama, lora])
+def test_trainer_has_the_twins_groups_and_losses(make, layout, tmp_path):
+    with runs_compiled():
+        found, losses = trained(compile_as(make(1), layout), tmp_path)
+    expected, twin_losses = trained(make(1), tmp_path)
+    assert found == expected and found[0]["params"] and found[0]["weight_decay"] == 0.1
+    assert losses == pytest.approx(twin_losses, rel=1e-4) and len(losses) == 4
+
+
+def train_with_decay(layout, folder):
+    return train(llama(0, layout), folder, weight_decay=0.1)
+
+
+def test_trainer_resumes_old_and_eager_runs(layout, tmp_path):
+    for source in (layout, "eager"):
+        expected = stock().run(train_with_decay, source, tmp_path / source)
+        old = tmp_path / source / "checkpoint-2"
+        assert same(train(llama(1, layout), tmp_path, old, weight_decay=0.1), expected)
+
+
+def test_lora_plus(layout):
+    def built(model):
+        options = {"lr": 0.1, "loraplus_lr_ratio": 4, "loraplus_weight_decay": 0.1}
+        return groups(
+            model, create_loraplus_optimizer(model, torch.optim.AdamW, **options)
+        )
+
+    assert built(compile_as(lora(1), layout)) == built(lora(1))
+
+
+def test_lora_on_a_compiled_leaf():
+    model, twin = (lora(1, k, target_modules=["up_proj"]) for k in ("leaf", "eager"))
+    assert list(model.state_dict()) == list(twin.state_dict())
+    assert_is_compiled_twin(model, twin)
+
+
+def test_hidden_states(layout):
+    with runs_compiled():
+        found = llama(0, layout)(TOKENS, output_hidden_states=True).hidden_states
+    assert_close(found, llama(0)(TOKENS, output_hidden_states=True).hidden_states)
+    assert len(found) == 3
+
+
+def test_gradient_checkpointing_and_resizing(layout):
+    models = llama(0, layout), llama(0)
+    for model in models:
+        torch.manual_seed(0)
+        model.resize_token_embeddings(24, mean_resizing=False)
+        model.gradient_checkpointing_enable()
+        model.train()(TOKENS, labels=TOKENS).loss.backward()
+        assert model.model.layers[0].gradient_checkpointing
+    assert_close(*([p.grad for p in model.parameters()] for model in models))
+
+
+def test_torchao(layout):
+    models = llama(0, layout), llama(0)
+    for model in models:
+        names = {name for name, _ in model.named_modules() if name.endswith("_proj")}
+        quantize_(
+            model, Int8WeightOnlyConfig(), lambda _, name, names=names: name in names
+        )
+    kinds = [[type(p) for p in model.parameters()] for model in models]
+    assert kinds[0] == kinds[1] and len(kinds[0]) - kinds[0].count(nn.Parameter) == 14
+    assert_is_compiled_twin(*models)
+
+
+def test_device_map(layout, tmp_path):
+    def device_map(model):
+        options = {"no_split_module_classes": ["LlamaDecoderLayer"]}
+        return accelerate.infer_auto_device_map(model, {"cpu": 4500}, **options)
+
+    model, twin = llama(0, layout, tied=False), llama(0, tied=False)
+    assert device_map(model) == device_map(twin)
+    assert set(device_map(twin).values()) == {"cpu", "disk"}
+    model = accelerate.dispatch_model(
+        model, device_map(twin), "cpu", offload_dir=tmp_path
+    )
+    assert_is_compiled_twin(model, twin)
+
+
+def test_load_checkpoint_with_a_device_map(layout, tmp_path):
+    torch.save(llama(0).state_dict(), path := str(tmp_path / "model.bin"))
+    model = llama(1, layout, tied=False)
+    accelerate.load_checkpoint_in_model(model, path, device_map={"": "cpu"})
+    assert_is_compiled_twin(model, llama(0))
+
+
+@pytest.mark.parametrize("to", ["cpu", "disk"])
+def test_offload(layout, to, tmp_path):
+    model = llama(0, layout)
+    if to == "cpu":
+        accelerate.cpu_offload(model, "cpu")
+    else:
+        accelerate.disk_offload(model, tmp_path, "cpu")
+    assert all(parameter.is_meta for parameter in model.parameters())
+    assert_is_compiled_twin(model, llama(0))
+
+
+@pytest.mark.parametrize("in_ddp", [False, True])
+def test_unwrap_model(layout, in_ddp, request):
+    accelerator, model = accelerate.Accelerator(cpu=True), llama(0, layout)
+    assert accelerate.utils.has_compiled_regions(model)
+    if in_ddp:
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        request.addfinalizer(dist.destroy_process_group)
+        model = compile_as(DDP(llama(0)), "root") if layout == "root" else DDP(model)
+    bare = accelerator.unwrap_model(model, keep_torch_compile=False)
+    kept = accelerator.unwrap_model(model)
+    assert type(bare) is type(llama(0)) and kept == bare
+    assert list(kept.state_dict()) == list(llama(0).state_dict())
+    assert_is_compiled_twin(kept, llama(0))
+
+
+def test_deepspeed_keeps_buffers_and_ties(layout, tmp_path):
+    weights = ranks().run(deepspeed_run.run, 0, layout, tmp_path)
+    assert_close(weights, ranks().run(deepspeed_run.run, 0, "eager"))
+    assert_close(ranks().run(deepspeed_run.consolidated, tmp_path), weights)
