@@ -1,5 +1,6 @@
 """The version matrix. It downloads many gigabytes, so .ci/run leaves it out."""
 
+import re
 from pathlib import Path
 
 import nox
@@ -29,7 +30,12 @@ def fit(session: nox.Session) -> None:
 def tests(session: nox.Session, torch: str) -> None:
     """Run everything but the ecosystem tests."""
     session.install(f"torch=={torch}.*", "-e", ".[test]", "pip")
-    folders = session.posargs or ["test/dynamo", "test/distributed", "test/tools"]
+    folders = session.posargs or [
+        "test/dynamo",
+        "test/distributed",
+        "test/stock",
+        "test/tools",
+    ]
     session.run("pytest", "-q", "-n", "2", *folders)
 
 
@@ -39,3 +45,15 @@ def series(session: nox.Session) -> None:
     session.install("torch==2.16.*", "-e", ".[test]")
     test = "test/tools/test_export.py::test_series"
     session.run("pytest", "-qs", test, env={"SERIES_TESTS": "test"})
+
+
+@nox.session(python="3.11")
+def upstream(session: nox.Session) -> None:
+    """Run PyTorch's own tests and ruff on the series: nox -s upstream -- CHECKOUT"""
+    if len(session.posargs) != 1:
+        session.error("name a PyTorch checkout: nox -s upstream -- CHECKOUT")
+    checkout = Path(session.invoked_from, session.posargs[0])
+    version = (checkout / "version.txt").read_text().partition("a")[0].strip()
+    ruff = re.findall(r"ruff==[\d.]+", (checkout / ".lintrunner.toml").read_text())
+    session.install(f"torch=={version}", "-e", ".[test]", "optree", *ruff[:1])
+    session.run("python", "tools/dev/upstream_suite.py", str(checkout))

@@ -15,10 +15,17 @@ IDENTITY = {
     for role in ("AUTHOR", "COMMITTER")
     for field, value in (("NAME", "Test"), ("EMAIL", "test@example.invalid"))
 }
-# `nox -s series` runs every exported test after each commit. This is a quick share.
-SELECTION = os.environ.get(
-    "SERIES_TESTS", "test_keys or test_old_keys_load_without_dynamo or pickled_module"
-)
+# `nox -s series` runs every exported test after each commit. Here, each runs one.
+EVERY_TEST = bool(os.environ.get("SERIES_TESTS"))
+SAMPLES = [
+    "key_rules.py::TestKeyRules",
+    "hooks.py::TestOverrides",
+    "checkpoint_keys.py::TestLoadPlan::test_exact_key_wins",
+    "notices.py::TestTorchLoad",
+    "warning.py::TestWarningPeriod::test_warns_once",
+    "state_dict.py::TestStateDict::test_keys",
+]
+SPELLS_OLD_NAMES = "test/inductor/test_group_batch_fusion.py"
 
 
 def git(folder, *words):
@@ -52,6 +59,8 @@ def checkout(tmp_path):
         (root / name).unlink(missing_ok=True)
         if name in STOCK.patch.hunks:
             (root / name).write_bytes(STOCK.stock(name))
+    (root / SPELLS_OLD_NAMES).parent.mkdir(parents=True)
+    (root / SPELLS_OLD_NAMES).write_text('key1 = "a"\nkey2 = "_orig_mod." + key1\n')
     (root / ".gitignore").write_text("*\n!*/\n!*.py\n")
     commit_all(root)
     return root
@@ -59,34 +68,37 @@ def checkout(tmp_path):
 
 def test_series(checkout, tmp_path):
     patches = export(checkout, tmp_path / "series").stdout.split()
-    assert len(patches) == 2 and not git(checkout, "status", "--porcelain")
-    env = {"PYTHONPATH": checkout}
-    del_stock = ["env", "-u", "PYTORCH_TEST_STOCK_PYTHONPATH", sys.executable]
+    assert len(patches) == len(SAMPLES) and not git(checkout, "status", "--porcelain")
 
     def python(*words, **variables):
-        result = spawn(*words, command=del_stock, env=env | variables, cwd=checkout)
+        env = {"PYTHONPATH": checkout, **variables}
+        result = spawn(*words, command=[sys.executable], env=env, cwd=checkout)
         assert result.returncode == 0, result.stdout + result.stderr
         return result.stdout
 
-    for patch, default in zip(patches, ("False", "True")):
+    for patch, sample in zip(patches, SAMPLES):
+        assert "_orig_mod." in (checkout / SPELLS_OLD_NAMES).read_text()
         git(checkout, "am", "--whitespace=error", patch)
-        assert (
-            python("-c", "import torch; print(torch.nn._clean_keys.ENABLED)").strip()
-            == default
-        )
-        summary = python("-m", "pytest", "-q", "test", "-k", SELECTION).splitlines()[-1]
+        is_on = b'KEYS") or "1"' in (checkout / "torch/nn/_clean_keys.py").read_bytes()
+        assert is_on == (patch == patches[-1])
+        changed = git(
+            checkout, "diff", "--name-only", "--diff-filter=d", "HEAD~"
+        ).split()
+        suffix, _, test = sample.partition("::")
+        (file,) = (n for n in changed if n.startswith("test/") and n.endswith(suffix))
+        tests = ["test"] if EVERY_TEST else [f"{file}::{test}"]
+        summary = python("-m", "pytest", "-q", *tests).splitlines()[-1]
         assert " passed" in summary
         print(summary)
-        added = git(checkout, "diff", "--name-only", "--diff-filter=A", "HEAD~").split()
-        if added:
-            config = ["--config", REPO / "tools/upstream_ruff.toml", "--no-cache"]
-            python("-m", "ruff", "check", *config, *added)
-            python("-m", "ruff", "format", "--check", *config, *added)
+        ours = [name for name in changed if name not in STOCK.patch.hunks]
+        config = ["--config", REPO / "tools/dev/upstream_ruff.toml", "--no-cache"]
+        python("-m", "ruff", "check", *config, *ours)
+        python("-m", "ruff", "format", "--check", *config, *ours)
+    assert (checkout / SPELLS_OLD_NAMES).read_text().endswith("key2 = key1\n")
+    assert not list(checkout.glob("t*/*/*_warning.py"))
     # run_tests() takes another runner when CI is set, and that one writes a report.
-    script = "test/dynamo/test_optimized_module_state_dict.py"
-    for ci in ("", "true"):
-        python(script, "TestTwinRule.test_keys", CI=ci)
-        assert bool(list(checkout.glob("**/test-reports/**/*.xml"))) == bool(ci)
+    python(file, "TestStateDict.test_keys", CI="true")
+    assert list(checkout.glob("**/test-reports/**/*.xml"))
     for name, content in STOCK.patch.render(STOCK.stock).items():
         assert (checkout / name).read_bytes() == content
     for name in ("test/dynamo", "test/distributed"):
@@ -96,7 +108,7 @@ def test_series(checkout, tmp_path):
 
 def test_hunks_add_no_lint(site, cli):
     def findings():
-        config = ["--config", REPO / "tools/upstream_ruff.toml", "--no-cache"]
+        config = ["--config", REPO / "tools/dev/upstream_ruff.toml", "--no-cache"]
         ruff = [sys.executable, "-m", "ruff"]
         words = [*config, *STOCK.patch.hunks]
         check = spawn("check", "--output-format=json", *words, command=ruff, cwd=site)
@@ -119,4 +131,6 @@ def test_refusals(site, tmp_path):
     assert "does not fit torch/nn/modules/module.py" in export(site, output).stderr
     assert not output.exists()
     before = snapshot(site)
+    released = [sys.executable, REPO / "tools/export_upstream.py"]
+    assert "not empty" in spawn(site, site, command=released).stderr
     assert "not empty" in export(site, site).stderr and snapshot(site) == before
