@@ -18,7 +18,8 @@ MARKER = "overlay-of"
 def own_root() -> str | None:
     path = [p for p in sys.path if not os.path.exists(os.path.join(p, MARKER))]
     # An editable install of torch adds a finder.
-    for finder in [PathFinder, *(f for f in sys.meta_path if hasattr(f, "find_spec"))]:
+    finders = [finder for finder in sys.meta_path if hasattr(finder, "find_spec")]
+    for finder in sorted(finders, key=lambda finder: finder is not PathFinder):
         spec = finder.find_spec("torch", path if finder is PathFinder else None)
         if spec is not None and spec.origin:
             root = os.path.dirname(os.path.dirname(os.path.abspath(spec.origin)))
