@@ -258,7 +258,7 @@ def test_full_disk(site, on_site, command):
     if command == "revert":
         on_site("apply")
     before = snapshot(site)
-    result = spawn(command, "--target", site, preexec_fn=files_up_to(50_000))
+    result = spawn(command, "--target", site, **files_up_to(50_000))
     one_error(result, "cannot write", site, "Nothing was changed", "File too large")
     assert "ulimit" in result.stderr and "disk space" not in result.stderr
     assert snapshot(site) == before

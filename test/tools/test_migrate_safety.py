@@ -141,9 +141,7 @@ def test_full_disk(cli, migrate, run, tmp_path, in_place, room):
     old, new = snapshot(run), snapshot(migrate(run))
     result = run if in_place else tmp_path / "result"
     words = ["migrate", *(["--in-place"] if in_place else [run]), result]
-    one_error(
-        spawn(*words, preexec_fn=files_up_to(room)), "File too large", "again", code=2
-    )
+    one_error(spawn(*words, **files_up_to(room)), "File too large", "again", code=2)
     now = snapshot(run)
     assert all(now[name] in (old[name], new[name]) for name in old)
     assert not list(tmp_path.rglob("*-tmp")) and (in_place or not result.exists())

@@ -49,8 +49,12 @@ def killed_at(step, *words):
 
 
 def files_up_to(size):
-    """For preexec_fn. A write past ``size`` then fails as on a full disk."""
-    return lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (size, size))
+    """Options for ``spawn``. A write past ``size`` then fails as on a full disk."""
+    return {
+        "preexec_fn": lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (size, size)),
+        # Python would leave cut-off bytecode, on which every later import fails.
+        "env": {"PYTHONDONTWRITEBYTECODE": "1"},
+    }
 
 
 def obey_permissions():
