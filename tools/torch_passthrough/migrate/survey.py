@@ -83,7 +83,8 @@ class Survey:
         return False
 
     def _walk(self, folder: Path, above: tuple[Path, ...], searched: bool) -> None:
-        if folder.resolve() in above:
+        resolved = folder.resolve()
+        if resolved in above:
             raise PassthroughError(f"{folder}: it links to a folder that contains it")
         self.folders.append(folder)
         if searched and (folder / ".snapshot_metadata").exists():  # A torchsnapshot.
@@ -96,7 +97,7 @@ class Survey:
             skipped = path.name in _NOT_SEARCHED or path.name.startswith("._")
             with self.guarded():
                 search = searched and not skipped and not self._excludes(path)
-                self._add(path, (*above, folder.resolve()), search)
+                self._add(path, (*above, resolved), search)
 
     def _add(self, path: Path, above: tuple[Path, ...], searched: bool) -> None:
         if path.is_symlink():
@@ -152,10 +153,9 @@ class Survey:
         self.inspected += 1
         if isinstance(found, Index):
             for shard in itertools.chain(*self.shard_sets(found)):
+                # A searched file with one of our names has a turn of its own.
                 if not (self.files.get(shard) and has_our_name(shard)):
-                    self.open_shard(
-                        found, shard
-                    )  # The others have a turn of their own.
+                    self.open_shard(found, shard)
         return found
 
     def check_inspected(self) -> None:
