@@ -22,7 +22,7 @@ def fit(session: nox.Session) -> None:
         folder = Path(session.cache_dir, f"torch-{release}")
         if not (folder / "torch/__init__.py").exists():
             session.install("--no-deps", "--target", str(folder), f"torch=={release}.*")
-        session.run("python", "tools/hunks.py", "check", str(folder))
+        session.run("python", "tools/dev/hunks.py", "check", str(folder))
 
 
 @nox.session

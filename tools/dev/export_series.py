@@ -1,6 +1,6 @@
 """Write the change as a `git am` series for a PyTorch checkout.
 
-    python tools/export_upstream.py CHECKOUT OUTPUT
+    python tools/dev/export_series.py CHECKOUT OUTPUT
 
 The series applies to the checkout's HEAD and is authored by its git user. The
 checkout is only read.

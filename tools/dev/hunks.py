@@ -1,8 +1,8 @@
 """Edit the patch as ordinary files, and regenerate the hunks from them.
 
-    python tools/hunks.py edit TREE [torch/FILE.py ...]
-    python tools/hunks.py regenerate TREE [--fit DIR ...]
-    python tools/hunks.py check DIR ...
+    python tools/dev/hunks.py edit TREE [torch/FILE.py ...]
+    python tools/dev/hunks.py regenerate TREE [--fit DIR ...]
+    python tools/dev/hunks.py check DIR ...
 
 DIR and --base are folders that contain an unpatched torch/.
 """

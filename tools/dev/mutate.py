@@ -1,6 +1,6 @@
 """Check that the tests bite: remove each hunk, and mutate each new file under torch/.
 
-    python tools/mutate.py [--jobs N] [--quick] [PATTERN]
+    python tools/dev/mutate.py [--jobs N] [--quick] [PATTERN]
 
 Prints each mutant that passes the tests of the patch, and exits 1 if there is one.
 PATTERN is a regular expression that picks mutants by their description.
