@@ -2,8 +2,8 @@
 
     python tools/dev/mutate.py [--jobs N] [--quick] [PATTERN]
 
-Prints each mutant that passes the tests of the patch, and exits 1 if there is one.
-PATTERN is a regular expression that picks mutants by their description.
+Exits 1 if a mutant passes the tests of the patch. Those in excused_mutants.txt are not
+run. PATTERN is a regular expression that picks mutants by their description.
 """
 
 import argparse
@@ -16,15 +16,17 @@ import signal
 import subprocess
 import sys
 import tempfile
+from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from torch_passthrough.patching.patch import Patch
 
 
 REPO = Path(__file__).resolve().parents[2]
+EXCUSED = Path(__file__).with_name("excused_mutants.txt")
 FLIPPED: dict[type[ast.cmpop], type[ast.cmpop]] = {
     ast.Lt: ast.LtE,
     ast.LtE: ast.Lt,
@@ -35,7 +37,8 @@ TWIN, HOOKS, PROXY, NOTICES, RULES = (
     for subject in ("twin", "hooks", "proxy", "notices", "key_rules")
 )
 KEYS = "test/distributed/checkpoint/test_compiled_checkpoint_keys.py"
-SLOW = ["test/stock", "test/distributed/checkpoint/test_compiled_checkpoint.py"]
+RANKS = "test/distributed/checkpoint/test_compiled_checkpoint.py"
+ALL_TESTS = [NOTICES, HOOKS, KEYS, RULES, TWIN, PROXY, "test/stock", RANKS]
 # For each part of the patch, the tests that are about it. They run first.
 OWN_TESTS = {
     "distributed": [KEYS],
@@ -45,6 +48,7 @@ OWN_TESTS = {
     "notices": [NOTICES],
     "": [NOTICES, HOOKS, TWIN, PROXY],
 }
+Outcome = Literal["killed", "timed out", "SURVIVED"]
 
 
 class Mutant(NamedTuple):
@@ -90,6 +94,16 @@ class _Swap(ast.NodeTransformer):
         return self.new if node is self.old else self.generic_visit(node)
 
 
+def _place(tree: ast.AST, node: ast.AST) -> str:
+    """The innermost function around the node. Unlike a line number, it lasts."""
+    around = [
+        function.name
+        for function in ast.walk(tree)
+        if isinstance(function, ast.FunctionDef) and node in ast.walk(function)
+    ]
+    return around[-1] if around else "top level"
+
+
 def mutants() -> Iterator[Mutant]:
     patch = Patch.load(REPO)
     for name in patch.hunks:
@@ -101,47 +115,58 @@ def mutants() -> Iterator[Mutant]:
             yield Mutant(
                 f"hunk {name}: {line}", f"{name}.patch", rest and head + rest or None
             )
+    seen = Counter[str]()
     for name, source in patch.new_files.items():
         for i, node in enumerate(ast.walk(ast.parse(source))):
             for j, _ in enumerate(replacements(node)):
                 target = list(ast.walk(tree := ast.parse(source)))[i]
                 new = list(replacements(target))[j]
                 before, after = (ast.unparse(n).split("\n")[0] for n in (target, new))
-                place = f"{name}:{getattr(node, 'lineno', 0)}"
-                text = ast.unparse(_Swap(target, new).visit(tree))
-                yield Mutant(f"code {place}: {before}  ->  {after}", name, text)
+                title = f"code {name}, {_place(tree, target)}: {before}  ->  {after}"
+                seen[title] += 1
+                if seen[title] > 1:
+                    title += f" ({seen[title]})"
+                yield Mutant(title, name, ast.unparse(_Swap(target, new).visit(tree)))
 
 
-def passes(mutant: Mutant | None, quick: bool) -> bool:
+def excused() -> list[str]:
+    lines = EXCUSED.read_text().splitlines()
+    return [line for line in lines if line and not line.startswith("#")]
+
+
+def run_pytest(folder: Path, tests: list[str], seconds: float) -> Outcome:
+    with subprocess.Popen(
+        [sys.executable, "-m", "pytest", "-xq", *tests],
+        cwd=folder,
+        env={**os.environ, "TORCH_PASSTHROUGH_CACHE": f"{folder}/cache"},
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+        start_new_session=True,
+    ) as process:
+        try:
+            return "killed" if process.wait(seconds) else "SURVIVED"
+        except subprocess.TimeoutExpired:  # The mutant loops for ever.
+            os.killpg(process.pid, signal.SIGKILL)
+            return "timed out"
+
+
+def try_out(mutant: Mutant | None, quick: bool) -> Outcome:
+    name = mutant.name if mutant else ""
+    own = next(tests for part, tests in OWN_TESTS.items() if part in name)
+    others = [test for test in ALL_TESTS if test not in own]
     with tempfile.TemporaryDirectory() as scratch:
         for folder in ("torch", "test", "tools"):
             shutil.copytree(REPO / folder, Path(scratch, folder))
         shutil.copy(REPO / "pyproject.toml", scratch)
-        own = next(
-            v for k, v in OWN_TESTS.items() if k in (mutant.name if mutant else "")
-        )
-        tests = own if quick else [*own, RULES, *OWN_TESTS[""], KEYS, *SLOW]
         if mutant:
             if mutant.text is None:
-                Path(scratch, mutant.name).unlink()
+                Path(scratch, name).unlink()
             else:
-                Path(scratch, mutant.name).write_text(mutant.text)
-        env = {**os.environ, "TORCH_PASSTHROUGH_CACHE": f"{scratch}/cache"}
-        command = [sys.executable, "-m", "pytest", "-xq", *dict.fromkeys(tests)]
-        output = subprocess.DEVNULL
-        with subprocess.Popen(
-            command,
-            cwd=scratch,
-            env=env,
-            stdout=output,
-            stderr=output,
-            start_new_session=True,
-        ) as process:
-            try:
-                return not process.wait(120 if quick else 900)
-            except subprocess.TimeoutExpired:  # The mutant loops for ever.
-                os.killpg(process.pid, signal.SIGKILL)
-                return False
+                Path(scratch, name).write_text(mutant.text)
+        outcome = run_pytest(Path(scratch), own, 120)
+        if quick or outcome != "SURVIVED":
+            return outcome
+        return run_pytest(Path(scratch), others, 900)
 
 
 def main() -> int:
@@ -154,17 +179,22 @@ def main() -> int:
         "--quick", action="store_true", help="run only the tests of the mutated file"
     )
     args = parser.parse_args()
-    chosen = [m for m in mutants() if re.search(args.pattern, m.description)]
+    found = [m for m in mutants() if re.search(args.pattern, m.description)]
+    left_out = excused()
+    chosen = [m for m in found if m.description not in left_out]
     with ThreadPoolExecutor(args.jobs) as pool:
-        results = pool.map(lambda m: passes(m, args.quick), [None, *chosen])
-        if not next(results):
+        results = pool.map(lambda m: try_out(m, args.quick), [None, *chosen])
+        if next(results) != "SURVIVED":
             pool.shutdown(cancel_futures=True)
             sys.exit("The tests fail without any mutant.")
         survivors = 0
-        for mutant, passed in zip(chosen, results):
-            survivors += passed
-            print("SURVIVED" if passed else "killed  ", mutant.description, flush=True)
-    print(f"{len(chosen) - survivors} of {len(chosen)} mutants killed")
+        for mutant, outcome in zip(chosen, results):
+            survivors += outcome == "SURVIVED"
+            print(f"{outcome:9} {mutant.description}", flush=True)
+    print(
+        f"{len(chosen) - survivors} of {len(chosen)} mutants killed, "
+        f"and {len(found) - len(chosen)} more excused in {EXCUSED.name}"
+    )
     return int(survivors > 0)
 
 

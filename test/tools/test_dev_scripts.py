@@ -1,0 +1,33 @@
+"""What CI can check of the contributors' scripts that are too slow for it to run."""
+
+import re
+
+import mutate
+import pytest
+import upstream_suite
+from tool_helpers import REPO
+
+
+def test_paths_in_scripts_and_docs_exist():
+    patterns = ("*.py", "*.md", "docs/*.md", "tools/dev/*.py", "tools/benchmarks/*.py")
+    files = [path for pattern in patterns for path in REPO.glob(pattern)]
+    text = "\n".join(path.read_text() for path in files)
+    named = set(re.findall(r"\b(?:tools|test|examples)/[\w/]+\.(?:py|toml|txt)", text))
+    assert "tools/dev/hunks.py" in named
+    ours = named - set(upstream_suite.TESTS)
+    assert [name for name in ours if not (REPO / name).exists()] == []
+
+
+def test_each_excuse_is_for_one_mutant():
+    descriptions = [mutant.description for mutant in mutate.mutants()]
+    assert len(descriptions) == len(set(descriptions))
+    assert set(mutate.excused()) <= set(descriptions)
+
+
+@pytest.mark.parametrize(
+    ("body", "seconds", "outcome"),
+    [("pass", 60, "SURVIVED"), ("1 / 0", 60, "killed"), ("while 1: 1", 1, "timed out")],
+)
+def test_outcomes_of_a_mutant(tmp_path, body, seconds, outcome):
+    (tmp_path / "test_one.py").write_text(f"def test_one():\n    {body}\n")
+    assert mutate.run_pytest(tmp_path, ["test_one.py"], seconds) == outcome
