@@ -1,6 +1,7 @@
 """Each case in docs/upgrading.md: its remedy works, and its notice is given."""
 
 import importlib.util
+import pickle
 
 import pytest
 import timm_run
@@ -14,6 +15,7 @@ from tiny_models import (
     logits,
     lora,
     pretrained_logits,
+    runs_compiled,
     same,
     TOKENS,
     train,
@@ -150,6 +152,32 @@ def test_hook_inside_a_full_graph():
     model = nn.Sequential(compiled(nn.Identity()))
     model[0]._orig_mod.register_forward_hook(lambda *args: args[2] + 1)
     assert compiled(model, fullgraph=True)(torch.zeros(())) == 1
+
+
+class AddOne:
+    def __call__(self, module, args, output):
+        return output + 1
+
+
+def test_hook_that_a_pickle_keeps():
+    model = compiled(nn.Identity())
+    model._orig_mod.register_forward_hook(AddOne())
+    assert pickle.loads(pickle.dumps(model))(torch.zeros(())) == 1
+
+
+def test_replacing_by_class_before_compiling():
+    model = nn.SyncBatchNorm.convert_sync_batchnorm(nn.Sequential(nn.BatchNorm1d(1)))
+    model = compile_as(model.eval(), "blocks", model)
+    with runs_compiled():
+        model(torch.ones(2, 1))
+    assert isinstance(model[0], nn.SyncBatchNorm)
+
+
+def test_compile_regions_on_the_eager_model():
+    model = compile_as(llama(0, "root")._orig_mod, "regions")
+    with runs_compiled():
+        assert same(model(TOKENS).logits, llama(0))
+    assert model.config.num_hidden_layers == 2
 
 
 def ignored_by_ddp(name):
