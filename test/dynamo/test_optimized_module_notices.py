@@ -110,6 +110,16 @@ class TestLoadThatLostEverything(CleanKeysTestCase):
         with self.assertRaisesRegex(RuntimeError, "None of the 1 keys"):
             compiled(Quiet()).load_state_dict({"_orig_mod.x": torch.ones(1)})
 
+    def test_override_that_reads_a_file_itself(self):
+        class Reading(nn.PReLU):
+            def load_state_dict(self, path):
+                return super().load_state_dict(torch.load(path), strict=False)
+
+        torch.save({"_orig_mod.weight": torch.ones(1), "x": 1}, f"{self.folder}/a.pt")
+        model = compiled(Reading())
+        self.assertEqual(model.load_state_dict(f"{self.folder}/a.pt"), ([], ["x"]))
+        self.assertEqual(model.weight, torch.ones(1))
+
     @unittest.skipUnless(torch.distributed.is_available(), "needs torch.distributed")
     def test_under_activation_checkpointing(self):
         from torch.distributed.algorithms._checkpoint import checkpoint_wrapper as ac

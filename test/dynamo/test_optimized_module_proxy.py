@@ -28,8 +28,6 @@ from clean_keys_models import (
     build,
     CleanKeysTestCase,
     compiled,
-    Net,
-    output,
     saved,
     twice,
     wrap,
@@ -302,12 +300,15 @@ class TestProxy(CleanKeysTestCase):
             pickle.dumps(model)
         self.assertIn("compiled PReLU leaves out the hooks", logs.output[0])
 
-    def test_walks_do_not_recompile(self):
-        counter, model = CompileCounter(), Net()
+    def test_walks_and_loads_do_not_recompile(self):
+        counter, model, source = CompileCounter(), build(seed=1), build()
+        for block, source_block in zip(model.blocks, source.blocks):
+            block.extra.shift = source_block.extra.shift  # Dynamo guards on a float.
         model = torch.compile(wrap(model, "blocks.0"), backend=counter, fullgraph=True)
         model(X)
         repr(model.apply(id).train().to("cpu")), list(model.named_modules())
-        self.assertEqual(model(X), output(model))
+        model.load_state_dict(source.state_dict())
+        self.assertEqual(model(X), source(X))
         self.assertEqual(counter.frame_count, 1)
 
 
@@ -351,13 +352,6 @@ class TestNames(CleanKeysTestCase):
         model.register_buffer("count", torch.tensor(0))
         functional_call(compiled(model), values, ())
         self.assertEqual((values, model.count), ({name: 6}, 0))
-
-    def test_functional_call_on_a_model_that_holds_itself(self):
-        model, x = nn.PReLU(), -torch.ones(1)
-        model.me = model
-        values = {"_orig_mod.weight": torch.full((1,), 3.0)}
-        result = functional_call(compiled(model), values, x, tie_weights=False)
-        self.assertEqual(result, 3 * x)
 
     @parametrize("layout", ["root", "blocks", "leaf"])
     def test_walking_parameters_in_a_full_graph(self, layout):

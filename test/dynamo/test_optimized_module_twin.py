@@ -14,7 +14,6 @@ from hypothesis import strategies as st
 
 import torch
 from torch import nn
-from torch._dynamo.testing import CompileCounter
 from torch.nn.utils._named_member_accessor import NamedMemberAccessor
 from torch.testing._internal.common_utils import (
     instantiate_parametrized_tests,
@@ -137,16 +136,6 @@ class TestCleanKeys(CleanKeysTestCase):
         model.load_state_dict(twin.state_dict())
         self.assertSameState(model.state_dict(), twin.state_dict())
         self.assertEqual(output(model), output(twin))
-
-    def test_loading_does_not_recompile(self):
-        torch._dynamo.reset()
-        counter, x = CompileCounter(), torch.ones(2, 4)
-        model = torch.compile(nn.Sequential(nn.Linear(4, 4)), backend=counter)
-        twin = nn.Sequential(nn.Linear(4, 4))
-        model(x)
-        model.load_state_dict(twin.state_dict())
-        self.assertEqual(model(x), twin(x))
-        self.assertEqual(counter.frame_count, 1)
 
 
 def optimizer_state(layout):

@@ -18,7 +18,7 @@ from test_compiled_checkpoint import (
     write_run,
 )
 from test_compiled_checkpoint import output as parallel_output
-from test_compiled_checkpoint_keys import checkpointed, write_model
+from test_compiled_checkpoint_keys import checkpointed, write_as_2_3, write_model
 
 import torch
 import torch.distributed as dist
@@ -84,13 +84,19 @@ def behaviour():
 def distributed_behaviour(folder):
     """What the switch has to restore."""
     state, planner = saved(seed=1), dcp.DefaultLoadPlanner(allow_partial_load=True)
-    dcp.load({"model": state}, checkpoint_id=folder, planner=planner)
+    dcp.load({"model": state}, checkpoint_id=folder / "run", planner=planner)
+    nested, error = {"extra": {"a": [{"b": 0}]}}, None
+    try:
+        dcp.load(nested, checkpoint_id=folder / "2.3")
+    except dcp.CheckpointException as caught:
+        error = str(caught.failures[0][0])
     osd = {"state": {0: {}}, "param_groups": [{"params": [0]}]}
     rekeyed = FSDP.rekey_optim_state_dict(osd, OptimStateKeyType.PARAM_ID, build())
     return (
         {k: torch.as_tensor(v).tolist() for k, v in state.items()},
         list(get_model_state_dict(checkpointed(0))),
         rekeyed is osd,
+        error,
     )
 
 
@@ -99,7 +105,8 @@ def test_off_is_stock():
 
 
 def test_off_is_stock_in_distributed_checkpoints(tmp_path):
-    stock().run(write_model, "root", tmp_path)
+    stock().run(write_model, "root", tmp_path / "run")
+    stock().run(write_as_2_3, {"_orig_mod.extra": {"a": [{"b": 1}]}}, tmp_path / "2.3")
     expected = stock().run(distributed_behaviour, tmp_path)
     assert switched_off().run(distributed_behaviour, tmp_path) == expected
     assert distributed_behaviour(tmp_path) != expected

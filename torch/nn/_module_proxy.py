@@ -62,7 +62,7 @@ class ModuleProxy(Wrapper, Module):
 
     def __setattr__(self, name: str, value: Any) -> None:
         """Set an attribute of the wrapper. ``_orig_mod`` must not become a child."""
-        if name == "training":
+        if name == "training":  # Before 2.8, its setter needs `_orig_mod` as a child.
             self._orig_mod.training = value
             return
         object.__setattr__(self, name, value)

@@ -125,6 +125,12 @@ class TestStateDictApi(CleanKeysTestCase):
         set_model_state_dict(model, get_model_state_dict(source))
         self.assertSameState(model.state_dict(), source.state_dict())
 
+    def test_optimizer_state_without_groups(self):
+        # FSDP.optim_state_dict_to_load takes such a dict.
+        old = {"state": {"_orig_mod.bias": {"step": 3}}}
+        clean = dist._clean_keys.clean_optim_state_dict(nn.Linear(1, 1), old)
+        self.assertEqual(clean, {"state": {"bias": {"step": 3}}})
+
     def test_rekey_takes_old_names(self):
         model = compiled(nn.Linear(1, 1))
         groups = [{"params": ["_orig_mod.bias"]}, {"params": ["_orig_mod.weight"]}]
