@@ -115,9 +115,9 @@ class TestCleanKeys(CleanKeysTestCase):
     def test_tied_weights_stay_tied(self, layout):
         state, model = saved(layout), build(layout, seed=1)
         self.assertTrue(state["head.weight"].is_set_to(state["stem.weight"]))
-        model.load_state_dict(state)
+        model.load_state_dict(saved())
         self.assertIs(model.head.weight, model.stem.weight)
-        self.assertEqual(model.head.weight, saved()["stem.weight"])
+        self.assertEqual(model.head.weight, state["stem.weight"])
 
     @parametrize("kind", ["lazy", "quantized", "parametrized"])
     @parametrize("at_root", [True, False])
