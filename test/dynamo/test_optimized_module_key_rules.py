@@ -27,6 +27,7 @@ def with_real_child():
     child = nn.ModuleDict({"fc": nn.PReLU(), "inner": nn.PReLU()})
     model = nn.ModuleDict({"_orig_mod": child, "fc": nn.PReLU(), "outer": nn.PReLU()})
     model.add_module("absent", None)
+    model.add_module("_fsdp_wrapped_module", None)
     model.register_buffer("count", torch.ones(1))
     return model
 

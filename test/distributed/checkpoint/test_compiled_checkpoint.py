@@ -489,6 +489,12 @@ class TestCompiledCheckpoint(MultiProcessTestCase):
                     keys = nn.Identity().load_state_dict(state, False)
                 self.assertEqual(keys.unexpected_keys, ["w"])
 
+        with self.case("a replicated tensor and its plain value"), no_warnings():
+            weight = torch.ones(2, device=device())
+            state = {"w": DTensor.from_local(weight, mesh()), "_orig_mod.w": weight}
+            keys = nn.Identity().load_state_dict(state, False)
+            self.assertEqual(keys.unexpected_keys, ["w"])
+
         options = StateDictOptions(full_state_dict=True)
         for wrapper in ("ddp", "fsdp1", "fsdp2"):
             with self.case(wrapper):
