@@ -36,7 +36,7 @@ def tests(session: nox.Session, torch: str) -> None:
         "test/stock",
         "test/tools",
     ]
-    session.run("pytest", "-q", "-n", "2", *folders)
+    session.run("pytest", "-q", "-n", "2", "--dist", "loadfile", *folders)
 
 
 @nox.session(python="3.11")
