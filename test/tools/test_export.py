@@ -54,7 +54,8 @@ def checkout(tmp_path):
     shutil.copytree(
         STOCK.root / "torch", root / "torch", ignore=ignore, copy_function=place
     )
-    (root / "torch/lib").symlink_to(STOCK.root / "torch/lib")
+    for name in ("torch/include", "torch/lib"):  # Inductor needs the headers.
+        (root / name).symlink_to(STOCK.root / name)
     for name in STOCK.patch.names:
         (root / name).unlink(missing_ok=True)
         if name in STOCK.patch.hunks:
