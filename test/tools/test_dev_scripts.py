@@ -31,3 +31,18 @@ def test_each_excuse_is_for_one_mutant():
 def test_outcomes_of_a_mutant(tmp_path, body, seconds, outcome):
     (tmp_path / "test_one.py").write_text(f"def test_one():\n    {body}\n")
     assert mutate.run_pytest(tmp_path, ["test_one.py"], seconds) == outcome
+
+
+def test_newly_failing_upstream_tests_come_with_their_cause(tmp_path):
+    def run(**bodies):
+        tests = [f"def test_{name}():\n    {body}\n" for name, body in bodies.items()]
+        (tmp_path / "test_one.py").write_text("\n".join(["import pytest", *tests]))
+        return upstream_suite.outcomes(tmp_path, "test_one.py", "")
+
+    before = run(same="pass", old="1 / 0", new="pass", skips="pass", gone="pass")
+    after = run(same="pass", old="1 / 0", new="{}['key']", skips="pytest.skip('why')")
+    assert upstream_suite.newly_failing(before, after) == [
+        "test_one.test_new (failure: KeyError: 'key')",
+        "test_one.test_skips (skipped: why)",
+        "test_one.test_gone (did not run)",
+    ]

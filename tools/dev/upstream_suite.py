@@ -38,6 +38,7 @@ TESTS = [
     "test/test_stateless.py",
     *series.SPELL_OLD_NAMES,
 ]
+PASSED = "passed"
 
 
 def copy_of(checkout: Path, folder: Path) -> None:
@@ -53,8 +54,16 @@ def copy_of(checkout: Path, folder: Path) -> None:
     git(folder, "commit", "--message", "Base")
 
 
-def passing(tree: Path, test: str, python_path: str) -> dict[str, bool]:
-    """Run one file. For each test that was not skipped, whether it passed."""
+def outcome(case: ElementTree.Element) -> str:
+    for part in case:
+        if part.tag in ("failure", "error", "skipped"):
+            first_line = part.get("message", "").partition("\n")[0]
+            return f"{part.tag}: {first_line}"
+    return PASSED
+
+
+def outcomes(tree: Path, test: str, python_path: str) -> dict[str, str]:
+    """Run one file. For each test, that it passed or why it did not."""
     path, report = tree / test, (tree / test).with_suffix(".xml")
     env = {**os.environ, "PYTHONPATH": python_path}
     env.pop("TORCH_COMPILE_CLEAN_KEYS", None)
@@ -65,12 +74,17 @@ def passing(tree: Path, test: str, python_path: str) -> dict[str, bool]:
     if not report.exists():
         return {}
     return {
-        f"{case.get('classname')}.{case.get('name')}": all(
-            part.tag not in ("failure", "error") for part in case
-        )
+        f"{case.get('classname')}.{case.get('name')}": outcome(case)
         for case in ElementTree.parse(report).iter("testcase")
-        if case.find("skipped") is None
     }
+
+
+def newly_failing(before: dict[str, str], after: dict[str, str]) -> list[str]:
+    return [
+        f"{name} ({after.get(name, 'did not run')})"
+        for name in before
+        if before[name] == PASSED and after.get(name) != PASSED
+    ]
 
 
 def findings(tree: Path, names: list[str]) -> Counter[str]:
@@ -112,12 +126,15 @@ def check(checkout: Path, scratch: Path) -> list[str]:
     ]
     for test in (test for test in TESTS if (stock / test).exists()):
         with ThreadPoolExecutor() as pool:
-            before, after = pool.map(passing, (stock, patched), [test] * 2, paths)
-        counts = [f"{sum(run.values())} of {len(run)}" for run in (before, after)]
+            before, after = pool.map(outcomes, (stock, patched), [test] * 2, paths)
+        counts = [
+            f"{list(run.values()).count(PASSED)} of {len(run)}"
+            for run in (before, after)
+        ]
         print(f"{test}: {counts[0]} pass on stock, {counts[1]} patched", flush=True)
-        if test not in series.SPELL_OLD_NAMES and not any(before.values()):
+        if test not in series.SPELL_OLD_NAMES and PASSED not in before.values():
             problems.append(f"{test} does not run, even on stock torch")
-        problems += [f"{test}: {n}" for n in before if before[n] and not after.get(n)]
+        problems += [f"{test}: {line}" for line in newly_failing(before, after)]
     return problems
 
 
