@@ -89,6 +89,16 @@ def switched_off():
 
 
 @functools.cache
+def load_mode():
+    return Processes(1, {**os.environ, "TORCH_COMPILE_CLEAN_KEYS": "load"})
+
+
+@functools.cache
+def load_mode_ranks():
+    return Processes(2, {**os.environ, "TORCH_COMPILE_CLEAN_KEYS": "load"}, "gloo")
+
+
+@functools.cache
 def stock_ranks():
     return Processes(2, stock_environment(), "gloo")
 

@@ -21,7 +21,7 @@ NEEDS_TORCH = {
     "test_export_child_strict_False": "2.8",
     "test_export_root_strict_False": "2.8",
     # On the CPU, its eager twin fails in the backward pass.
-    "test_compiled_modules_are_found_and_wrapped_once_how_fsdp2": "2.7",
+    "test_fsdp2_finds_compiled_modules": "2.7",
 }
 STREAM_METHODS = b"""
 # FSDP2 calls these on the CPU too, where there is nothing to wait for.

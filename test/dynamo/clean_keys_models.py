@@ -1,15 +1,20 @@
 """Models and checks for the tests of Note [Clean keys]."""
 
 import contextlib
+import copy
 import functools
 import multiprocessing
 import os
 import pickle
 import tempfile
+import unittest
 import warnings
 from collections import OrderedDict
 from concurrent.futures import ProcessPoolExecutor
 from unittest import mock
+
+from hypothesis import HealthCheck, settings
+from hypothesis import strategies as st
 
 import torch
 from torch import nn
@@ -88,7 +93,7 @@ def wrap(model, path, wrapper=compiled):
 
 
 def twice(module):
-    # torch.compile of a wrapper returns a function that skips the wrapper.
+    # torch.compile of a wrapper does not nest them.
     inner = compiled(module)
     return type(inner)(inner, inner.dynamo_ctx)
 
@@ -116,6 +121,11 @@ def saved(layout="eager", seed=0):
     return build(layout, seed).state_dict()
 
 
+def saved_around_ddp(layout):
+    """What torch.compile(DDP(model)) saves. DDP only adds a level to it."""
+    return compiled(nn.ModuleDict({"module": build(layout)})).state_dict()
+
+
 def with_own_child(paths, clash):
     """A model whose author called a child _orig_mod. It may share a name with it."""
     child = nn.Sequential(OrderedDict(fc=nn.Linear(1, 1), only_child=nn.Linear(1, 1)))
@@ -124,6 +134,99 @@ def with_own_child(paths, clash):
     for path in paths:
         model = wrap(model, path)
     return model
+
+
+def load_by_own_recursion(model, given):
+    """What diffusers, DeepSpeed and others do in place of load_state_dict."""
+    state, missing, unexpected, errors = copy.copy(given), [], [], []
+
+    def visit(module, prefix):
+        metadata = getattr(given, "_metadata", {}).get(prefix[:-1], {})
+        args = (metadata, True, missing, unexpected, errors)
+        module._load_from_state_dict(state, prefix, *args)
+        for name, child in module._modules.items():
+            visit(child, f"{prefix}{name}.")
+
+    visit(model, "")
+    return missing + unexpected + errors
+
+
+LEAVES = {
+    "linear": lambda: nn.Linear(1, 1),
+    "norm": lambda: nn.BatchNorm1d(1),
+    "versioned": Versioned,
+    "extra": ExtraState,
+    "empty": nn.Identity,
+}
+WRAPPERS = {
+    "none": lambda module: module,
+    "compile": compiled,
+    "disable": torch.compiler.disable,
+    "twice": twice,
+}
+
+
+def nodes(children):
+    """A leaf's kind, and the wrappers that it gets when saving and when loading."""
+    wrappers = st.sampled_from(list(WRAPPERS))
+    return st.tuples(st.sampled_from(list(LEAVES)), wrappers, wrappers, children)
+
+
+def trees(names=("a", "ab", "0", "module", "my_orig_mod", "_orig_mod")):
+    names = st.sampled_from(names)
+    return st.recursive(
+        nodes(st.just({})),
+        lambda child: nodes(st.dictionaries(names, child, min_size=1, max_size=3)),
+        max_leaves=6,
+    )
+
+
+def is_ambiguous(tree, is_own_child=False):
+    """Old keys cannot tell a wrapper from one own _orig_mod inside another."""
+    children = tree[3]
+    return (is_own_child and "_orig_mod" in children) or any(
+        is_ambiguous(child, name == "_orig_mod") for name, child in children.items()
+    )
+
+
+def make(tree, side, log):
+    kind, saving, loading, children = tree
+    module = LEAVES[kind]()
+    for name, child in children.items():
+        module.add_module(name, make(child, side, log))
+
+    def record(module, *args):
+        args = [
+            list(a) if hasattr(a, "keys") and "version" not in a else a for a in args
+        ]
+        log.append(f"{type(module).__name__}{args}")
+
+    module.register_state_dict_pre_hook(record)
+    module.register_state_dict_post_hook(record)
+    module.register_load_state_dict_pre_hook(record)
+    module.register_load_state_dict_post_hook(record)
+    return WRAPPERS[{"saving": saving, "loading": loading}.get(side, "none")](module)
+
+
+def build_tree(tree, side, seed, log=None):
+    torch.manual_seed(seed)
+    model = make(tree, side, [] if log is None else log)
+    for tensor in [*model.parameters(), *model.buffers()]:
+        tensor.detach().copy_(torch.randint(1, 10**6, ()))
+    return model
+
+
+def saved_tree(tree, side):
+    return build_tree(tree, side, seed=0).state_dict()
+
+
+quick = settings(
+    max_examples=100,
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
+)
 
 
 def output(model):
@@ -140,7 +243,7 @@ def no_warnings():
 
 
 @functools.cache
-def _executor():
+def _executor(mode):
     return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
 
 
@@ -148,10 +251,31 @@ def as_pickle(function, *args):
     return pickle.dumps(function(*args))  # By value, and not in shared memory.
 
 
+def in_mode(mode, function, *args):
+    """The switch is read once, so another mode needs another process."""
+    with mock.patch.dict(os.environ, TORCH_COMPILE_CLEAN_KEYS=mode):
+        return pickle.loads(_executor(mode).submit(as_pickle, function, *args).result())
+
+
 def with_old_keys(function, *args):
     """Call ``function`` in a process where compiled models still have old keys."""
-    with mock.patch.dict(os.environ, TORCH_COMPILE_CLEAN_KEYS="0"):
-        return pickle.loads(_executor().submit(as_pickle, function, *args).result())
+    return in_mode("0", function, *args)
+
+
+def _run_test(cls, name):
+    cls(name).debug()
+
+
+def in_load_mode(cls):
+    """Run all tests of this class in one process, where the switch is at "load"."""
+
+    def forwarded(name):
+        return lambda self: in_mode("load", _run_test, cls, name)
+
+    if os.environ.get("TORCH_COMPILE_CLEAN_KEYS") != "load":
+        for name in unittest.TestLoader().getTestCaseNames(cls):
+            setattr(cls, name, forwarded(name))
+    return cls
 
 
 class CleanKeysTestCase(TestCase):

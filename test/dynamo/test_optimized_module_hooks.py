@@ -6,6 +6,7 @@ import copy
 import os
 import sys
 from collections import OrderedDict
+from collections.abc import Mapping
 
 import torch
 from torch import nn
@@ -126,6 +127,25 @@ class TestOverrides(CleanKeysTestCase):
         inner.load_state_dict = lambda given: given
         self.assertIs(compiled(inner).load_state_dict(state), state)
 
+    def test_mapping_is_read_only_through_keys_and_items(self):
+        class Strict(Mapping):
+            """Like a TensorDict, it does not iterate over its keys."""
+
+            __iter__ = __len__ = values = None
+
+            def __init__(self, content):
+                self.keys, self.items = content.keys, content.items
+                self.content = content
+
+            def __getitem__(self, key):
+                return self.content[key]
+
+        for key in ("weight", "_orig_mod.weight"):
+            for model in (nn.PReLU(), compiled(nn.PReLU())):
+                state = Strict({key: torch.ones(1), "x": 1})
+                self.assertEqual(model.load_state_dict(state, False), ([], ["x"]))
+                self.assertEqual(model.weight, torch.ones(1))
+
     def test_post_hook_runs_once_if_an_override_loads_twice(self):
         inner, seen = nn.Linear(1, 1), []
         load = inner.load_state_dict
@@ -218,8 +238,44 @@ class TestHooksOnTheWrapper(CleanKeysTestCase):
             with self.assertRaisesRegex(RuntimeError, "post-hook must return None"):
                 model.state_dict()
         model.register_load_state_dict_post_hook(lambda *args: 1)
-        with self.assertRaisesRegex(AssertionError, "post-hook must return None"):
+        with self.assertRaisesRegex(AssertionError, "not expected to return new val"):
             model.load_state_dict(model.state_dict())
+        model._orig_mod.load_state_dict = lambda state: None
+        with self.assertRaisesRegex(AssertionError, "not expected to return a value"):
+            model.load_state_dict(model.state_dict())
+
+    @everywhere
+    def test_methods_of_the_class_run_all_hooks(self, where):
+        (_, wrapper, _), calls = place(where), []
+        for name, module in (("wrapper", wrapper), ("inner", wrapper._orig_mod)):
+
+            def record(*args, name=name):
+                calls.append(name)
+
+            module.register_state_dict_pre_hook(record)
+            module.register_state_dict_post_hook(record)
+            module.register_load_state_dict_pre_hook(record)
+            module.register_load_state_dict_post_hook(record)
+        for cls in (nn.Module, wrapper.__class__):
+            state = cls.state_dict(wrapper, prefix="_orig_mod.", keep_vars=True)
+            self.assertIs(state["_orig_mod.scale"], wrapper.scale)
+            self.assertEqual(
+                cls.load_state_dict(
+                    self=wrapper,
+                    **{"weights" if cls is Overriding else "state_dict": state},
+                ),
+                ([], []),
+            )
+        self.assertEqual(calls, ["wrapper", "inner", "inner", "wrapper"] * 4)
+
+    @everywhere
+    @parametrize("segment", ["", "_orig_mod."], lambda s: "old" if s else "clean")
+    def test_built_in_pre_hook_runs_in_every_load(self, where, segment):
+        (model, wrapper, prefix), calls = place(where), []
+        (hook,) = wrapper._load_state_dict_pre_hooks.values()
+        hook.hook = lambda *args, run=hook.hook: calls.append(run(*args))
+        model.load_state_dict({f"{prefix}{segment}scale": torch.ones(4)})
+        self.assertEqual(calls, [None])
 
     @everywhere
     @parametrize("assign", ["no", "keyword", "positional"])

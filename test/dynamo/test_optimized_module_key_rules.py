@@ -3,7 +3,6 @@
 """Which segments of a key are a wrapper's. See Note [Clean keys]."""
 
 import os
-import subprocess
 import sys
 import warnings
 from collections import OrderedDict
@@ -13,12 +12,25 @@ from hypothesis import strategies as st
 
 import torch
 from torch import nn
-from torch.nn._clean_keys import clean_names, clean_state_dict, match_to, strip
+from torch.nn._clean_keys import clean_names, strip
+from torch.nn._loading import respell_state_dict
 from torch.testing._internal.common_utils import (
     instantiate_parametrized_tests,
     parametrize,
     run_tests,
     TestCase,
+)
+
+
+sys.path.append(os.path.dirname(os.path.abspath(__file__)))
+from clean_keys_models import (
+    build_tree,
+    CleanKeysTestCase,
+    in_load_mode,
+    is_ambiguous,
+    quick,
+    saved_tree,
+    trees,
 )
 
 
@@ -44,14 +56,13 @@ class TestKeyRules(TestCase):
     def test_only_whole_segments_are_dropped(self, parts):
         kept = [part for part in parts[:-1] if part != "_orig_mod"] + parts[-1:]
         self.assertEqual(strip(".".join(parts)), ".".join(kept))
-        self.assertEqual(match_to([".".join(parts)], []), [".".join(kept)])
+        self.assertEqual(clean_names(nn.PReLU(), [".".join(parts)]), [".".join(kept)])
 
     def test_names_that_are_left_alone(self):
-        names = [7, "a._orig_mod.w", "b._orig_mod.w"]
-        self.assertEqual(clean_names(nn.PReLU(), names), [7, "a.w", "b.w"])
-        self.assertEqual(clean_names(nn.PReLU(), names, "a."), [7, "a.w", names[2]])
+        state = {7: 1, "a._orig_mod.w": 2}
+        self.assertEqual(respell_state_dict(nn.PReLU(), state), {7: 1, "a.w": 2})
         state = nn.PReLU().state_dict()
-        self.assertIs(clean_state_dict(nn.PReLU(), state), state)
+        self.assertIs(respell_state_dict(nn.PReLU(), state), state)
 
     @parametrize("on_model", [0, 1, 2])
     @parametrize("on_child", [0, 1])
@@ -63,7 +74,6 @@ class TestKeyRules(TestCase):
             for key in clean
         ]
         self.assertEqual(clean_names(model, old), clean)
-        self.assertEqual(match_to(old, clean), clean)
 
     @parametrize(
         "names,expected",
@@ -98,7 +108,7 @@ class TestKeyRules(TestCase):
         entries = [("", {"version": 1}), ("_orig_mod", {"version": 3})]
         state = OrderedDict(weight=1)  # As after stripping the keys by hand.
         state._metadata = OrderedDict(entries[::order])
-        clean = clean_state_dict(nn.PReLU(), state)
+        clean = respell_state_dict(nn.PReLU(), state)
         self.assertEqual((clean, clean._metadata), (state, {"": {"version": 3}}))
         self.assertEqual(len(state._metadata), 2)
 
@@ -115,7 +125,7 @@ class TestKeyRules(TestCase):
         ):
             with warnings.catch_warnings():
                 warnings.simplefilter("error")
-                clean = clean_state_dict(nn.PReLU(), {"w": a, "_orig_mod.w": b})
+                clean = respell_state_dict(nn.PReLU(), {"w": a, "_orig_mod.w": b})
             self.assertIs(clean["w"], b)
 
     def test_two_spellings_of_different_values(self):
@@ -124,7 +134,7 @@ class TestKeyRules(TestCase):
             state = {"w": other, "_orig_mod.w": later, "v": 1, "_orig_mod.v": 2}
             with warnings.catch_warnings(record=True) as caught:
                 warnings.simplefilter("always")
-                self.assertIs(clean_state_dict(nn.PReLU(), state)["w"], later)
+                self.assertIs(respell_state_dict(nn.PReLU(), state)["w"], later)
             (warning,) = caught
             self.assertExpectedInline(
                 str(warning.message),
@@ -132,32 +142,14 @@ class TestKeyRules(TestCase):
             )
 
 
-class TestSwitch(TestCase):
-    def clean_with(self, value):
-        code = (
-            "import sys, torch; from torch.nn._clean_keys import clean_names;"
-            "print(*clean_names(torch.nn.PReLU(), ['_orig_mod.weight']));"
-            "sys.exit('torch._dynamo' in sys.modules)"
-        )
-        env = {**os.environ, "TORCH_COMPILE_CLEAN_KEYS": value}
-        if value is None:
-            del env["TORCH_COMPILE_CLEAN_KEYS"]
-        command = [sys.executable, "-c", code]
-        result = subprocess.run(command, env=env, capture_output=True, text=True)
-        return (result.stderr if result.returncode else result.stdout).splitlines()[-1]
-
-    def test_on_and_off_without_dynamo(self):
-        self.assertEqual(self.clean_with("1"), "weight")
-        self.assertEqual(self.clean_with("0"), "_orig_mod.weight")
-
-    def test_empty_means_unset(self):
-        self.assertEqual(self.clean_with(""), self.clean_with(None))
-
-    def test_bad_value(self):
-        self.assertExpectedInline(
-            self.clean_with("true"),
-            """ValueError: TORCH_COMPILE_CLEAN_KEYS must be 0 or 1, got 'true'""",
-        )
+@in_load_mode
+class TestRealChildInLoadMode(CleanKeysTestCase):
+    @quick
+    @given(trees().filter(lambda tree: not is_ambiguous(tree)))
+    def test_random_trees(self, tree):
+        model = build_tree(tree, "loading", seed=1)
+        model.load_state_dict(saved_tree(tree, "saving"))
+        self.assertSameState(model.state_dict(), saved_tree(tree, "loading"))
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ import io
 import os
 import sys
 import unittest
+from collections import deque, OrderedDict
 from unittest import mock
 
 import torch
@@ -77,15 +78,39 @@ class TestTorchLoad(CleanKeysTestCase):
         with self.assertLogs(LOG):
             reload(OLD, zipped)
 
+    @parametrize("zipped", [True, False])
+    @parametrize("kind", [list, tuple, deque, dict], lambda kind: kind.__name__)
+    @parametrize("order", [1, -1])
+    def test_old_keys_at_either_end_of_plain_data(self, zipped, kind, order):
+        items = [{"_orig_mod.a": 1}, *range(1000)][::order]
+        with self.assertLogs(LOG):
+            reload(dict(enumerate(items)) if kind is dict else kind(items), zipped)
+
+    def test_search_runs_no_code_of_what_was_read(self):
+        def fail(*args):
+            raise AssertionError("the search ran this")
+
+        names = ("iter", "reversed", "getitem", "len", "getattribute", "getattr")
+        members = {f"__{name}__": fail for name in names}
+        members.update(values=fail, keys=fail, items=fail, __dict__=property(fail))
+        for base in (dict, OrderedDict, list, tuple, deque):
+            value = type("Odd", (base,), members)(
+                {"a": OLD} if issubclass(base, dict) else [OLD]
+            )
+            with self.assertLogs(LOG):
+                _old_key_notices._has_noticed_file = False
+                _old_key_notices.notice_old_keys([type("Odd", (), members)(), value])
+
 
 @instantiate_parametrized_tests
 class TestLoadThatLostEverything(CleanKeysTestCase):
     def test_message(self):
         with self.assertRaises(RuntimeError) as caught:
             build("blocks").load_state_dict(UNFIT, strict=False)
-        self.assertExpectedInline(
+        self.assertRegex(
             str(caught.exception),
-            """None of the 1 keys with "_orig_mod." loaded, such as "blocks.0._orig_mod.fc.lora.weight", and the compiled module that they name is missing its weights. Compiled models no longer have that segment in their names, so code that matched this checkpoint to them, such as PEFT's, passed on keys that fit nothing. Convert the file by removing "_orig_mod." from its keys (`torch-passthrough migrate` does that), or set TORCH_COMPILE_CLEAN_KEYS=0.""",
+            'None of the 1 keys with "_orig_mod." loaded, such as "blocks.0._orig_mod.'
+            'fc.lora.weight", .* Convert the file .* TORCH_COMPILE_CLEAN_KEYS=load.$',
         )
 
     @parametrize("layout", ["root", "blocks", "nested", "disabled"])

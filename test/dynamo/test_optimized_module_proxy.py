@@ -87,8 +87,11 @@ class TestEditsByName(CleanKeysTestCase):
             for name, _ in module.named_modules():
                 module.get_submodule(name).register_forward_hook(lambda *a: a[2] + 1)
         if in_compiled_root:
-            model, twin = compiled(nn.Sequential(model)), nn.Sequential(twin)
-        self.assertIsCompiledTwin(model, twin)
+            outer, twin = CompileCounter(), nn.Sequential(twin)
+            model = torch.compile(nn.Sequential(model), backend=outer, fullgraph=True)
+            self.assertEqual((model(X), outer.frame_count), (twin(X), 1))
+        else:
+            self.assertIsCompiledTwin(model, twin)
 
     @parametrize("kind", ["forward_pre", "full_backward", "full_backward_pre"])
     @parametrize("in_compiled_root", [False, True])
@@ -228,6 +231,27 @@ class TestProxy(CleanKeysTestCase):
         self.assertEqual((len(model), list(model.state_dict())), (2, ["0.weight"]))
         self.assertTrue(model and compiled(nn.ReLU()))
         self.assertFalse(compiled(nn.Sequential()))
+        self.assertTrue(layers[1] in model and layers[0] not in model)
+        with self.assertRaises(IndexError):
+            compiled(nn.Sequential())[0]
+
+    def test_dicts(self):
+        for inner in (nn.ModuleDict({"a": nn.ReLU()}), nn.ParameterDict({"a": X})):
+            model = compiled(inner)
+            self.assertTrue("a" in model and "b" not in model)
+            with self.assertRaisesRegex(TypeError, "Iterate over its `_orig_mod`"):
+                list(model)
+        for key in ("b", 1):
+            with self.assertRaises(KeyError):
+                compiled(nn.ModuleDict())[key]
+        with self.assertRaisesRegex(TypeError, "not subscriptable"):
+            compiled(nn.ReLU())[0]
+
+    def test_module_without_a_hash(self):
+        inner = type("Equal", (nn.ReLU,), {"__eq__": lambda a, b: a is b})()
+        model = compiled(inner)
+        self.assertEqual({model: 1}[compiled(inner)], 1)
+        self.assertEqual(model(X), X)
 
     def test_attributes(self):
         model = compiled(nn.PReLU())
@@ -237,7 +261,7 @@ class TestProxy(CleanKeysTestCase):
         self.assertFalse(hasattr(model._orig_mod, "note"))
         self.assertIs(model.train(), model)
         model._parameters = {}
-        self.assertIs(vars(model)["_parameters"], model._orig_mod._parameters)
+        self.assertEqual(list(model._orig_mod.parameters()), [])
 
     def test_assigning_the_module(self):
         model, other = compiled(nn.PReLU()), nn.Sequential(nn.Linear(1, 1))

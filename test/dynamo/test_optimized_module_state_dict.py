@@ -2,29 +2,29 @@
 
 """Compiled and eager models load each other's checkpoints. See Note [Clean keys]."""
 
+import contextlib
+import itertools
 import multiprocessing
 import os
 import tempfile
 import unittest
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from unittest import mock
 
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch._dynamo.utils import counters
+from torch.testing import assert_close
 from torch.testing._internal.common_distributed import MultiProcessTestCase
-from torch.testing._internal.common_utils import (
-    instantiate_parametrized_tests,
-    parametrize,
-    run_tests,
-    TestCase,
-)
+from torch.testing._internal.common_utils import run_tests, TestCase
 from torch.testing._internal.inductor_utils import HAS_CPU
 
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 LAYOUTS = ("eager", "root", "block")
+check = unittest.TestCase()
 
 
 def build(seed, layout, backend="eager", parallel=None):
@@ -57,13 +57,59 @@ def train(model):
     return loss.item()
 
 
+def predict(model):
+    """In eval mode, BatchNorm reads its buffers."""
+    with torch.compiler.set_stance("force_eager"), torch.no_grad():
+        output = model.eval()(torch.arange(8.0, device=DEVICE).view(2, 4))
+    if hasattr(model, "reshard"):
+        model.reshard()
+    model.train()
+    return output
+
+
 def save_runs(folder, layouts, backend, parallel):
-    """For each layout, save a checkpoint with the loss that has to follow it."""
+    """For each layout, save a checkpoint with the results that have to follow it."""
     for layout in layouts:
         model = build(0, layout, backend, parallel)
         train(model)
         torch.save(model.state_dict(), f"{folder}/{layout}.pt")
-        torch.save(train(model), f"{folder}/{layout}.loss")
+        torch.save((predict(model), train(model)), f"{folder}/{layout}.results")
+
+
+def check_round_trip(keys, backend="eager", parallel=None, save=save_runs):
+    """Train, save from each layout, load into each layout, and train on."""
+    torch._dynamo.reset()
+    counters.clear()
+    with tempfile.TemporaryDirectory() as folder:
+        save(folder, LAYOUTS, backend, parallel)
+        for source in LAYOUTS:
+            state = torch.load(f"{folder}/{source}.pt", weights_only=False)
+            is_old = keys == "old" and source != "eager"
+            check.assertEqual(any("_orig_mod" in key for key in state), is_old)
+            for target in LAYOUTS:
+                model = build(1, target, backend, parallel)
+                check.assertEqual(model.load_state_dict(state), ([], []))
+                expected = torch.load(f"{folder}/{source}.results")
+                assert_close(
+                    (predict(model), train(model)), expected, atol=1e-4, rtol=1e-4
+                )
+    check.assertGreater(counters["stats"]["unique_graphs"], 0)
+
+
+def check_to_plain_and_back(parallel):
+    """Move the weights from each parallel layout to each plain one, and back."""
+    from torch.distributed.checkpoint import state_dict as dsd
+
+    options = dsd.StateDictOptions(full_state_dict=True)
+    for layout, plain_layout in itertools.product(LAYOUTS, LAYOUTS):
+        source, plain = build(0, layout, parallel=parallel), build(1, plain_layout)
+        with torch.compiler.set_stance("force_eager"):
+            train(source)
+        plain.load_state_dict(dsd.get_model_state_dict(source, options=options))
+        assert_close(predict(plain), predict(source))
+        target = build(2, layout, parallel=parallel)
+        dsd.set_model_state_dict(target, plain.state_dict(), options=options)
+        assert_close(predict(target), predict(source))
 
 
 def join_group(store, rank, size):
@@ -73,42 +119,19 @@ def join_group(store, rank, size):
     dist.init_process_group(backend, f"file://{store}", rank=rank, world_size=size)
 
 
-class RoundTrip:
-    def check_round_trip(self, keys, backend="eager", parallel=None):
-        """Train, save from each layout, load into each layout, and train on."""
-        torch._dynamo.reset()
-        counters.clear()
-        sources = LAYOUTS[1:] if keys == "old" else LAYOUTS
-        with tempfile.TemporaryDirectory() as folder:
-            if keys == "old":
-                self.run_with_old_keys(save_runs, folder, sources, "eager", parallel)
-            else:
-                save_runs(folder, sources, backend, parallel)
-            for source in sources:
-                state = torch.load(f"{folder}/{source}.pt", weights_only=False)
-                self.assertEqual(any("_orig_mod" in k for k in state), keys == "old")
-                for target in LAYOUTS:
-                    model = build(1, target, backend, parallel)
-                    self.assertEqual(model.load_state_dict(state), ([], []))
-                    expected = torch.load(f"{folder}/{source}.loss")
-                    self.assertEqual(train(model), expected, atol=1e-4, rtol=1e-4)
-        self.assertGreater(counters["stats"]["unique_graphs"], 0)
-
-    def run_with_old_keys(self, function, *args):
-        context = multiprocessing.get_context("spawn")
-        with mock.patch.dict(os.environ, TORCH_COMPILE_CLEAN_KEYS="0"):
-            with ProcessPoolExecutor(1, context) as pool:
-                if dist.is_available() and dist.is_initialized():
-                    store = f"{self.file_name}.old"
-                    pool.submit(join_group, store, self.rank, self.world_size).result()
-                pool.submit(function, *args).result()
+@contextlib.contextmanager
+def process_in_mode(mode):
+    """Yield a function that makes calls there. The switch is read only at import."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        with mock.patch.dict(os.environ, TORCH_COMPILE_CLEAN_KEYS=mode):
+            pool.submit(int).result()
+        yield lambda function, *args: pool.submit(function, *args).result()
 
 
 needs_inductor = unittest.skipUnless(HAS_CPU, "needs a C++ compiler")
 
 
-@instantiate_parametrized_tests
-class TestStateDict(RoundTrip, TestCase):
+class TestStateDict(TestCase):
     def test_keys(self):
         model = torch.compile(nn.Sequential(torch.compile(nn.BatchNorm1d(1))))
         state = model.state_dict()
@@ -118,18 +141,24 @@ class TestStateDict(RoundTrip, TestCase):
         )
         self.assertEqual(state._metadata, {"": {"version": 1}, "0": {"version": 2}})
 
-    @parametrize("keys", ["clean", "old"])
-    def test_round_trip(self, keys):
-        self.check_round_trip(keys)
+    def test_round_trip(self):
+        check_round_trip("clean")
+
+    def test_round_trip_of_old_keys(self):
+        with process_in_mode("0") as run:
+            check_round_trip("old", save=partial(run, save_runs))
+
+    def test_round_trip_in_load_mode(self):
+        with process_in_mode("load") as run:
+            run(check_round_trip, "old")
 
     @needs_inductor
     def test_round_trip_inductor(self):
-        self.check_round_trip("clean", "inductor")
+        check_round_trip("clean", "inductor")
 
 
 @unittest.skipUnless(dist.is_available(), "needs torch.distributed")
-@instantiate_parametrized_tests
-class TestOnRanks(RoundTrip, MultiProcessTestCase):
+class TestOnRanks(MultiProcessTestCase):
     @property
     def world_size(self):
         return min(2, torch.cuda.device_count()) if DEVICE == "cuda" else 2
@@ -138,17 +167,23 @@ class TestOnRanks(RoundTrip, MultiProcessTestCase):
         super().setUp()
         self._spawn_processes()
 
-    @parametrize("parallel", ["ddp", "fsdp1", "fsdp2"])
-    def test_round_trip(self, parallel):
+    def test_round_trip(self):
         join_group(self.file_name, self.rank, self.world_size)
-        self.check_round_trip("clean", parallel=parallel)
-        self.check_round_trip("old", parallel=parallel)
+        with process_in_mode("0") as off, process_in_mode("load") as load:
+            off(join_group, f"{self.file_name}.0", self.rank, self.world_size)
+            load(join_group, f"{self.file_name}.load", self.rank, self.world_size)
+            for parallel in ("ddp", "fsdp1", "fsdp2"):
+                check_round_trip("clean", "eager", parallel)
+                check_round_trip("old", "eager", parallel, partial(off, save_runs))
+                check_to_plain_and_back(parallel)
+                load(check_round_trip, "old", "eager", parallel)
+                load(check_to_plain_and_back, parallel)
 
     @needs_inductor
-    @parametrize("parallel", ["ddp", "fsdp1"])
-    def test_round_trip_inductor(self, parallel):
+    def test_round_trip_inductor(self):
         join_group(self.file_name, self.rank, self.world_size)
-        self.check_round_trip("clean", "inductor", parallel)
+        for parallel in ("ddp", "fsdp1"):
+            check_round_trip("clean", "inductor", parallel)
 
 
 if __name__ == "__main__":

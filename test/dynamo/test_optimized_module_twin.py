@@ -9,7 +9,7 @@ import unittest
 import warnings
 from collections import OrderedDict
 
-from hypothesis import given, HealthCheck, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 import torch
@@ -25,15 +25,19 @@ from torch.testing._internal.common_utils import (
 sys.path.append(os.path.dirname(os.path.abspath(__file__)))
 from clean_keys_models import (
     build,
+    build_tree,
     CleanKeysTestCase,
     compiled,
-    ExtraState,
+    is_ambiguous,
     LAYOUTS,
+    load_by_own_recursion,
     no_warnings,
     output,
+    quick,
     saved,
-    twice,
-    Versioned,
+    saved_around_ddp,
+    saved_tree,
+    trees,
     with_old_keys,
     with_own_child,
     wrap,
@@ -146,21 +150,6 @@ def saved_with_own_child(paths, clash):
     return with_own_child(paths, clash).state_dict()
 
 
-def load_by_own_recursion(model, given):
-    """What diffusers, DeepSpeed and others do in place of load_state_dict."""
-    state, missing, unexpected, errors = copy.copy(given), [], [], []
-
-    def visit(module, prefix):
-        metadata = getattr(given, "_metadata", {}).get(prefix[:-1], {})
-        args = (metadata, True, missing, unexpected, errors)
-        module._load_from_state_dict(state, prefix, *args)
-        for name, child in module._modules.items():
-            visit(child, f"{prefix}{name}.")
-
-    visit(model, "")
-    return missing + unexpected + errors
-
-
 @instantiate_parametrized_tests
 class TestOldCheckpoints(CleanKeysTestCase):
     @parametrize("source", WRAPPED)
@@ -180,6 +169,12 @@ class TestOldCheckpoints(CleanKeysTestCase):
         state = OrderedDict((k.replace("_orig_mod.", ""), v) for k, v in old.items())
         state._metadata = dict(reversed(old._metadata.items()))
         model.load_state_dict(state)
+        self.assertHasWeightsOf(model, seed=0)
+
+    @parametrize("target", LAYOUTS)
+    def test_compiled_ddp_loads_into_the_bare_model(self, target):
+        old, model = with_old_keys(saved_around_ddp, "blocks"), build(target, seed=1)
+        self.assertEqual(model.load_state_dict(old), ([], []))
         self.assertHasWeightsOf(model, seed=0)
 
     def test_assign_copies_nothing(self):
@@ -275,75 +270,6 @@ class TestOldCheckpoints(CleanKeysTestCase):
         self.assertEqual([w.filename for w in caught], [__file__])
 
 
-LEAVES = {
-    "linear": lambda: nn.Linear(1, 1),
-    "norm": lambda: nn.BatchNorm1d(1),
-    "versioned": Versioned,
-    "extra": ExtraState,
-    "empty": nn.Identity,
-}
-WRAPPERS = {
-    "none": lambda module: module,
-    "compile": compiled,
-    "disable": torch.compiler.disable,
-    "twice": twice,
-}
-
-
-def nodes(children):
-    """A leaf's kind, and the wrappers that it gets when saving and when loading."""
-    wrappers = st.sampled_from(list(WRAPPERS))
-    return st.tuples(st.sampled_from(list(LEAVES)), wrappers, wrappers, children)
-
-
-def trees():
-    names = st.sampled_from(["a", "ab", "0", "module", "my_orig_mod", "_orig_mod"])
-    return st.recursive(
-        nodes(st.just({})),
-        lambda child: nodes(st.dictionaries(names, child, min_size=1, max_size=3)),
-        max_leaves=6,
-    )
-
-
-def is_ambiguous(tree, is_own_child=False):
-    """Old keys cannot tell a wrapper from one own _orig_mod inside another."""
-    children = tree[3]
-    return (is_own_child and "_orig_mod" in children) or any(
-        is_ambiguous(child, name == "_orig_mod") for name, child in children.items()
-    )
-
-
-def make(tree, side, log):
-    kind, saving, loading, children = tree
-    module = LEAVES[kind]()
-    for name, child in children.items():
-        module.add_module(name, make(child, side, log))
-
-    def record(module, *args):
-        args = [
-            list(a) if hasattr(a, "keys") and "version" not in a else a for a in args
-        ]
-        log.append(f"{type(module).__name__}{args}")
-
-    module.register_state_dict_pre_hook(record)
-    module.register_state_dict_post_hook(record)
-    module.register_load_state_dict_pre_hook(record)
-    module.register_load_state_dict_post_hook(record)
-    return WRAPPERS[{"saving": saving, "loading": loading}.get(side, "none")](module)
-
-
-def build_tree(tree, side, seed, log=None):
-    torch.manual_seed(seed)
-    model = make(tree, side, [] if log is None else log)
-    for tensor in [*model.parameters(), *model.buffers()]:
-        tensor.detach().copy_(torch.randint(1, 10**6, ()))
-    return model
-
-
-def saved_tree(tree, side):
-    return build_tree(tree, side, seed=0).state_dict()
-
-
 def outcome(tree, side, state, strict):
     model = build_tree(tree, side, 1, log := [])
     try:
@@ -357,15 +283,6 @@ def members(module):
     children = [name for name, _ in module.named_children()]
     tables = (module._modules, module._parameters, module._buffers)
     return module.__class__, children, [list(table) for table in tables]
-
-
-quick = settings(
-    max_examples=100,
-    derandomize=True,
-    database=None,
-    deadline=None,
-    suppress_health_check=list(HealthCheck),
-)
 
 
 class TestRandomTrees(CleanKeysTestCase):

@@ -9,6 +9,7 @@ LIBRARIES = [
     "diffusers",
     "lightning",
     "peft",
+    "tensordict",
     "torchao",
     "transformers",
 ]

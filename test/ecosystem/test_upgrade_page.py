@@ -27,11 +27,12 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from clean_keys_models import compiled
-from clean_keys_processes import stock, switched_off
+from clean_keys_processes import load_mode, stock
 from torch import nn
 from torch.distributed.checkpoint import format_utils
 from torch.nn.parallel import DistributedDataParallel as DDP
-from torch_passthrough import match_keys
+from torch.nn.utils import prune
+from torch_passthrough import clean_keys, match_keys
 from torch_passthrough.cli import main
 
 
@@ -93,9 +94,11 @@ def train_adapter(seed, folder, resume=None):
 def test_old_adapter_in_a_trainer_resume(tmp_path):
     expected = stock().run(train_adapter, 1, tmp_path / "old")
     old = tmp_path / "old/checkpoint-2"
-    with pytest.raises(RuntimeError, match=r"_orig_mod.*lora_A.*migrate.*CLEAN_KEYS=0"):
+    with pytest.raises(
+        RuntimeError, match=r"_orig_mod.*lora_A.*migrate.*CLEAN_KEYS=load"
+    ):
         train_adapter(2, tmp_path / "new", old)
-    assert same(switched_off().run(train_adapter, 2, tmp_path / "off", old), expected)
+    assert same(load_mode().run(train_adapter, 2, tmp_path / "off", old), expected)
     assert main(["migrate", "--in-place", str(old)]) == 0
     assert same(train_adapter(2, tmp_path / "new", old), expected)
 
@@ -114,7 +117,7 @@ def sliced_logits():
 
 def test_unconditional_slice():
     """test_habits.py has the other remedy, removeprefix."""
-    assert same(switched_off().run(sliced_logits), llama(0))
+    assert same(load_mode().run(sliced_logits), llama(0))
 
 
 def hotswapped_logits(folder, inner):
@@ -126,13 +129,13 @@ def hotswapped_logits(folder, inner):
 def test_hotswap_adapter(tmp_path):
     lora(1).save_pretrained(tmp_path)
     assert same(hotswapped_logits(tmp_path, inner=True), lora(1))
-    assert same(switched_off().run(hotswapped_logits, tmp_path, False), lora(1))
+    assert same(load_mode().run(hotswapped_logits, tmp_path, False), lora(1))
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("timm"), reason="needs timm")
 def test_old_timm_run():
     old = stock().run(timm_run.resumed_groups)
-    assert switched_off().run(timm_run.resumed_groups, old) == old
+    assert load_mode().run(timm_run.resumed_groups, old) == old
 
 
 def test_search_by_exact_type():
@@ -148,10 +151,44 @@ def test_hook_for_generate():
     assert calls == [1, 1]
 
 
-def test_hook_inside_a_full_graph():
-    model = nn.Sequential(compiled(nn.Identity()))
-    model[0]._orig_mod.register_forward_hook(lambda *args: args[2] + 1)
-    assert compiled(model, fullgraph=True)(torch.zeros(())) == 1
+def test_change_on_the_module_inside_a_full_graph():
+    model, calls = nn.Sequential(compiled(nn.Identity())), []
+    model[0]._orig_mod.forward = lambda x: x + 1
+    model[0].register_forward_hook(lambda *args: calls.append(1))
+    assert compiled(model, fullgraph=True)(torch.zeros(())) == 1 and calls == [1]
+
+
+def test_telling_a_wrapper_from_its_module():
+    module = nn.Identity()
+    both = [module, wrapper := compiled(module)]
+    assert len({id(m) for m in both}) == 2 and wrapper is not module
+    assert [type(m).__name__ for m in both] == ["Identity", "OptimizedModule"]
+    assert wrapper._orig_mod is module
+    assert [m for m in both if m is not wrapper][0] is module
+
+
+def test_hooks_from_before_compiling():
+    wrapper = compiled(prune.l1_unstructured(nn.Linear(2, 2), "weight", 0.5))
+    assert prune.is_pruned(wrapper._orig_mod)
+    prune.remove(wrapper._orig_mod, "weight")
+    assert set(wrapper.state_dict()) == {"weight", "bias"}
+
+
+def test_forward_that_is_set_before_compiling():
+    module = nn.Identity()
+    module.forward = lambda x: x + 1
+    with runs_compiled():
+        assert compile_as(module, "root")(torch.zeros(())) == 1
+
+
+def test_replaced_part_in_a_non_strict_load():
+    old = {"0._orig_mod.earlier": torch.ones(1), "1.weight": torch.ones(1)}
+    model = nn.Sequential(compiled(nn.PReLU()), nn.PReLU())
+    assert model.load_state_dict(clean_keys(old), strict=False) == (
+        ["0.weight"],
+        ["0.earlier"],
+    )
+    assert model[1].weight == 1
 
 
 class AddOne:
@@ -173,8 +210,9 @@ def test_replacing_by_class_before_compiling():
     assert isinstance(model[0], nn.SyncBatchNorm)
 
 
-def test_compile_regions_on_the_eager_model():
-    model = compile_as(llama(0, "root")._orig_mod, "regions")
+@pytest.mark.parametrize("layout", ["root", "leaf"])
+def test_compile_regions_around_a_compiled_part(layout):
+    model = compile_as(llama(0, layout), "regions")
     with runs_compiled():
         assert same(model(TOKENS).logits, llama(0))
     assert model.config.num_hidden_layers == 2
@@ -187,9 +225,7 @@ def ignored_by_ddp(name):
 
 
 def test_name_with_the_segment_in_a_script():
-    assert ignored_by_ddp("bias") and switched_off().run(
-        ignored_by_ddp, "_orig_mod.bias"
-    )
+    assert ignored_by_ddp("bias") and load_mode().run(ignored_by_ddp, "_orig_mod.bias")
 
 
 def broadcast_logits(folder):

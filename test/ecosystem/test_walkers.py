@@ -2,8 +2,11 @@
 
 import accelerate
 import deepspeed_run
+import peft
 import pytest
+from lightning.pytorch.utilities.model_helpers import remove_module_hooks
 from peft.optimizers import create_loraplus_optimizer
+from tensordict import TensorDict
 from tiny_models import (
     compile_as,
     llama,
@@ -18,6 +21,7 @@ from torchao.quantization import Int8WeightOnlyConfig, quantize_
 
 import torch
 import torch.distributed as dist
+from clean_keys_models import compiled
 from clean_keys_processes import ranks, stock
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel as DDP
@@ -167,3 +171,50 @@ def test_deepspeed_keeps_buffers_and_ties(layout, tmp_path):
     weights = ranks().run(deepspeed_run.run, 0, layout, tmp_path)
     assert_close(weights, ranks().run(deepspeed_run.run, 0, "eager"))
     assert_close(ranks().run(deepspeed_run.consolidated, tmp_path), weights)
+
+
+def test_zero_3_calls_a_compiled_block_twice():
+    weights = ranks().run(deepspeed_run.twice_under_zero_3, True)
+    assert_close(weights, ranks().run(deepspeed_run.twice_under_zero_3, False))
+
+
+def test_peft_attention_that_is_merged():
+    def names(wrapper):
+        model = nn.ModuleDict({"attention": nn.MultiheadAttention(4, 1)})
+        model = peft.inject_adapter_in_model(
+            peft.LoraConfig(target_modules=["attention"]), model
+        )
+        model.attention.merge()
+        model["attention"] = wrapper(model.attention)
+        return list(dict(model.named_parameters()))
+
+    assert names(compiled) == names(lambda module: module) and len(names(compiled)) == 8
+
+
+def test_lightning_removes_hooks():
+    model = nn.Sequential(compiled(nn.Identity()))
+    model[0].register_forward_hook(lambda *args: args[2] + 1)
+    with remove_module_hooks(model):
+        assert model(torch.zeros(())) == 0
+    assert model(torch.zeros(())) == 1
+
+
+def test_trainer_reads_the_signature(tmp_path):
+    runner = trainer(llama(0, "root"), tmp_path)
+    runner.args.remove_unused_columns = True
+    rows = [{"input_ids": row, "labels": row, "text": "unused"} for row in TOKENS]
+    expected = llama(0)(TOKENS, labels=TOKENS).loss.item()
+    assert runner.evaluate(rows)["eval_loss"] == pytest.approx(expected, rel=1e-4)
+
+
+@pytest.mark.parametrize("layout", ["eager", "root"])
+def test_tensordict(layout):
+    source = nn.Sequential(nn.Linear(2, 2))
+    for how in ("load_state_dict", "to_module"):
+        model = compile_as(nn.Sequential(nn.Linear(2, 2)), layout)
+        if how == "to_module":
+            state = TensorDict.from_module(source, use_state_dict=True)
+            state.to_module(model, use_state_dict=True)
+        else:
+            model.load_state_dict(TensorDict(source.state_dict(), []))
+        assert_close(model.state_dict(), source.state_dict())

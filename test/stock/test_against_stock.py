@@ -1,13 +1,16 @@
 """The tests that go upstream have only the switch. These have the unpatched torch."""
 
+import copy
+import inspect
 import io
 import logging
+import pickle
 import subprocess
 import sys
 from unittest import mock
 
 import pytest
-from test_compiled_checkpoint import (
+from compiled_runs import (
     batch,
     resume_fsdp1_run,
     resume_run,
@@ -17,7 +20,7 @@ from test_compiled_checkpoint import (
     write_fsdp1_run,
     write_run,
 )
-from test_compiled_checkpoint import output as parallel_output
+from compiled_runs import output as parallel_output
 from test_compiled_checkpoint_keys import checkpointed, write_as_2_3, write_model
 
 import torch
@@ -32,7 +35,14 @@ from clean_keys_models import (
     saved,
     WRAPPED,
 )
-from clean_keys_processes import ranks, stock, stock_ranks, switched_off
+from clean_keys_processes import (
+    load_mode,
+    load_mode_ranks,
+    ranks,
+    stock,
+    stock_ranks,
+    switched_off,
+)
 from torch.distributed.checkpoint.state_dict import (
     get_model_state_dict,
     get_state_dict,
@@ -40,6 +50,7 @@ from torch.distributed.checkpoint.state_dict import (
 )
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 from torch.distributed.fsdp import OptimStateKeyType
+from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.testing import assert_close
 
 
@@ -98,6 +109,100 @@ def distributed_behaviour(folder):
         rekeyed is osd,
         error,
     )
+
+
+def shape():
+    """Everything but loading. Both other modes have to keep it."""
+    result = []
+    for layout in LAYOUTS:
+        model, calls = build(layout), []
+        for name, module in model.named_modules():
+
+            def record(module, *args, name=name, calls=calls):
+                calls.append((name, type(module).__name__, len(args)))
+
+            module.register_forward_hook(record)
+            module.register_state_dict_post_hook(record)
+            module.register_load_state_dict_pre_hook(record)
+            module.register_load_state_dict_post_hook(record)
+            methods = (module.forward, module.state_dict, module.load_state_dict)
+            result += [str(inspect.signature(method)) for method in methods]
+            result += [
+                name,
+                module.__class__,
+                type(module).__mro__,
+                sorted(vars(module)),
+            ]
+            result.append(module == getattr(module, "_orig_mod", None))
+        state = model.state_dict()
+        result += [list(state), list(state._metadata.items()), repr(model)]
+        result += [
+            list(dict(model.named_parameters())),
+            list(dict(model.named_buffers())),
+        ]
+        result += [list(model.load_state_dict(state)), output(model).tolist(), calls]
+        for clone in (copy.copy(model), copy.deepcopy(model)):
+            result += [repr(clone), len(clone._forward_hooks)]
+    model = build("blocks")
+    result += [
+        repr(pickle.loads(pickle.dumps(model))),
+        type(compiled(model.blocks[0])).__name__,
+    ]
+    result.append(list(get_model_state_dict(checkpointed(0))))
+    with mock.patch.object(logging.Logger, "warning") as warning:
+        torch.save(saved("root"), file := io.BytesIO())
+        torch.load(io.BytesIO(file.getvalue()))
+        build("root").load_state_dict({"_orig_mod.x": 1}, strict=False)
+    return [*result, warning.call_count]
+
+
+def test_load_mode_and_off_have_the_shape_of_stock():
+    expected = stock().run(shape)
+    assert load_mode().run(shape) == expected
+    assert switched_off().run(shape) == expected
+
+
+def loaded_output(state, layout):
+    (model := build(layout, seed=1)).load_state_dict(state)
+    return output(model)
+
+
+@pytest.mark.parametrize("target", LAYOUTS)
+def test_load_mode_reads_what_stock_and_the_default_mode_save(target):
+    for state in (saved("nested"), stock().run(saved, "nested")):
+        assert load_mode().run(loaded_output, state, target).equal(output(build()))
+
+
+@pytest.mark.parametrize("wrapper", WRAPPERS)
+@pytest.mark.parametrize("placement", ["outside", "inside"])
+def test_load_mode_resumes_a_directory_of_the_default_mode(
+    wrapper, placement, tmp_path
+):
+    expected = ranks().run(write_run, wrapper, placement, tmp_path)
+    args = (wrapper, placement, True, False, tmp_path)
+    assert_close(load_mode_ranks().run(resume_run, *args), expected)
+
+
+def raw_model(seed):
+    """On stock torch, a compiled DDP is no DDP, so such a script saves all of it."""
+    model = compiled(DDP(build(seed=seed)))
+    return model.module if isinstance(model, DDP) else model
+
+
+def save_raw_model():
+    return raw_model(0).state_dict()
+
+
+def load_raw_model(state):
+    assert (model := raw_model(1)).load_state_dict(state, strict=False) == ([], [])
+    return output(model)
+
+
+def test_script_that_unwraps_ddp_by_class():
+    old = stock_ranks().run(save_raw_model)
+    assert all(key.startswith("_orig_mod.module.") for key in old)
+    for processes in (ranks(), load_mode_ranks()):
+        assert processes.run(load_raw_model, old).equal(output(build()))
 
 
 def test_off_is_stock():

@@ -7,18 +7,18 @@ from checkpoints import assert_same
 
 import torch
 from clean_keys_models import build, LAYOUTS, output, saved, with_own_child, wrap
-from clean_keys_processes import stock, switched_off
+from clean_keys_processes import load_mode, stock, switched_off
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import (
     checkpoint_wrapper,
 )
 from torch_passthrough import clean_keys, is_active, match_keys
 
 
-@pytest.fixture(params=["patched", "stock", "off"])
+@pytest.fixture(params=["patched", "stock", "off", "load"])
 def run(request):
     if request.param == "patched":
         return lambda function, *args: function(*args)
-    return (stock() if request.param == "stock" else switched_off()).run
+    return {"stock": stock, "off": switched_off, "load": load_mode}[request.param]().run
 
 
 def cleaned(state):
@@ -88,7 +88,28 @@ def test_bad_input():
     assert caught[0].filename == __file__
 
 
+def test_whole_checkpoint_is_not_taken_for_a_state_dict(recwarn):
+    old = {"_orig_mod.a": 1}
+    for checkpoint, place in (
+        ({"step": 1, "model": old}, "['model']"),
+        ({"run": {0: old}}, "['run'][0]"),
+    ):
+        with pytest.warns(UserWarning, match="only the top level") as caught:
+            assert clean_keys(checkpoint) == checkpoint
+        assert f"clean_keys(checkpoint{place})" in str(caught[0].message)
+        assert caught[0].filename == __file__
+    clean_keys({"model": {"a": 1}, "ema._extra_state": old, **old})
+    assert not recwarn
+
+
+def test_only_match_keys_drops_the_level_of_ddp():
+    old = {"_orig_mod.module.weight": 1}
+    assert clean_keys(old) == {"module.weight": 1}
+    assert match_keys(old, torch.nn.PReLU()) == {"weight": 1}
+
+
 def test_is_active():
+    assert not load_mode().run(active)
     assert (is_active(), stock().run(active), switched_off().run(active)) == (
         True,
         False,

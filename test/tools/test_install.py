@@ -68,10 +68,19 @@ def test_apply_status_revert(site, on_site):
 
 
 @pytest.mark.parametrize(
-    ("value", "shown"), [("0", "off"), ("1", "on"), ("", "on"), ("no", "invalid")]
+    ("value", "shown"),
+    [
+        ("0", "off"),
+        ("load", "load"),
+        ("1", "on"),
+        ("", "on"),
+        ("no", "invalid: it must be 0, load or 1"),
+    ],
 )
 def test_status_shows_the_switch(on_site, monkeypatch, value, shown):
     monkeypatch.setenv("TORCH_COMPILE_CLEAN_KEYS", value)
+    assert f"switch:   {shown}" in on_site("status")[1]
+    on_site("apply")
     assert f"switch:   {shown}" in on_site("status")[1]
 
 

@@ -275,7 +275,9 @@ def test_torch_is_not_imported(site, env, words):
     assert result.stdout and not result.stderr
 
 
-@pytest.mark.parametrize(("switch", "expected"), [("", "True"), ("0", "False")])
+@pytest.mark.parametrize(
+    ("switch", "expected"), [("", "True"), ("0", "False"), ("load", "False")]
+)
 def test_is_active_before_torch_is_imported(env, switch, expected):
     code = (
         "from torch_passthrough import *; print(is_active(), activate() or is_active())"

@@ -1,40 +1,42 @@
 # Note [Clean keys]
 # A *wrapper* is what torch.compile(module) or torch.compiler.disable(module)
-# returns. It keeps the module in `_orig_mod`, yet adds nothing to keys and names:
-# a model saves and loads as it would with no wrappers, under *clean* keys. *Old*
-# keys, like "blocks.0._orig_mod.fc.weight", have a segment that a wrapper put
-# there. They must load for good, wherever the wrappers are now.
+# returns. It keeps the module in `_orig_mod`. *Old* keys, like
+# "blocks.0._orig_mod.fc.weight", have a *segment* that a wrapper put there, and
+# *clean* keys have none. Either spelling loads, wherever the wrappers are now.
+# With TORCH_COMPILE_CLEAN_KEYS=1, wrappers also stop adding their segment.
 #
 # nn.Module uses this file, so it must not import torch._dynamo, which is slow.
 from __future__ import annotations
 
 import os
-import warnings
-from collections import defaultdict, OrderedDict
+from collections import OrderedDict
 from typing import Any, TYPE_CHECKING
 
-import torch
+from ._ambiguous_keys import drop_all_but_real_children
 
 
 if TYPE_CHECKING:
-    from collections.abc import Callable, Iterable, Iterator, Mapping
+    from collections.abc import Collection, Iterable, Mapping
 
     from torch.nn import Module
 
 
 # Read once: FSDP caches names, and all threads have to agree on them.
-_SWITCH = os.environ.get("TORCH_COMPILE_CLEAN_KEYS") or "1"
-if _SWITCH not in ("0", "1"):
-    raise ValueError(f"TORCH_COMPILE_CLEAN_KEYS must be 0 or 1, got {_SWITCH!r}")
-ENABLED = _SWITCH == "1"
+MODE = os.environ.get("TORCH_COMPILE_CLEAN_KEYS") or "1"
+if MODE not in ("0", "load", "1"):
+    raise ValueError(f"TORCH_COMPILE_CLEAN_KEYS must be 0, load or 1, got {MODE!r}")
+ENABLED = MODE == "1"
 
 SEGMENT = "_orig_mod"
 OLD = f"{SEGMENT}."
 
 
-def mentions_segment(names: Iterable[object]) -> bool:
+def mentions_segment(names: Collection[Any]) -> bool:
     """A quick test that lets clean names skip all the work below."""
-    return SEGMENT in " ".join(map(str, names))
+    try:
+        return SEGMENT in "".join(names)
+    except TypeError:  # Optimizers use ints, and a load hook may take any key.
+        return any(isinstance(name, str) and SEGMENT in name for name in names)
 
 
 def strip(name: str) -> str:
@@ -45,167 +47,126 @@ def strip(name: str) -> str:
     return name[1:]
 
 
-def steps(name: str) -> Iterator[tuple[str, str]]:
-    """For ``"a.b.c"``, yield ``("", "a.")``, ``("a.", "b.")``, ``("a.b.", "c")``."""
-    *modules, member = name.split(".")
-    path = ""
-    for module in modules:
-        yield path, f"{module}."
-        path += f"{module}."
-    yield path, member
+def as_saved(name: str) -> str:
+    """FSDP and activation checkpointing add a level to names, but not to keys."""
+    name = name.replace("_fsdp_wrapped_module.", "")
+    return name.replace("_checkpoint_wrapped_module.", "")
 
 
-def match_names(names: list[str], exists: Callable[[str], bool]) -> list[str]:
-    """Like :func:`strip`, but keep the segment of a real child named ``_orig_mod``.
-
-    ``exists`` says whether the model has a module ``"a.b."`` or a tensor ``"a.b"``.
-    """
-    words_after = defaultdict(set)
-    for name in names:
-        for path, word in steps(name):
-            words_after[path].add(word)
-
-    def is_real_child(path: str, clean_path: str, next_word: str) -> bool:
-        parent, child = clean_path, clean_path + OLD
-        if not exists(child):
-            return False
-        # A wrapper puts its segment on all names here, so they share one answer.
-        on_all_names = words_after[path] <= {OLD, ""}
-        words = words_after[path + OLD] if on_all_names else {next_word} - {OLD}
-        # After a child's name comes a member of that child, not of its parent.
-        return not any(exists(parent + w) and not exists(child + w) for w in words)
-
-    def match(name: str) -> str:
-        clean = ""
-        walk = list(steps(name))
-        for i, (path, word) in enumerate(walk):
-            if word != OLD or is_real_child(path, clean, walk[i + 1][1]):
-                clean += word
-        return clean
-
-    return [match(name) for name in names]
+def adds_segment(module: Module) -> bool:
+    """Tell a wrapper from a module whose author named a child ``_orig_mod``."""
+    return SEGMENT in module._modules and "dynamo_ctx" in vars(module)
 
 
-def match_to(names: list[str], wanted: Iterable[str]) -> list[str]:
-    """:func:`match_names` for a model that is known only by its ``wanted`` names."""
-    known = {path + word for name in wanted for path, word in steps(name)}
-    return match_names(names, known.__contains__)
+def segment_parents(model: Module) -> dict[str, Module]:
+    """The modules that have a child ``_orig_mod``, by their prefix."""
+    found = {}
+
+    # Every load calls this, and named_modules() is several times slower.
+    def visit(module: Module, prefix: str, above: tuple[int, ...]) -> None:
+        if SEGMENT in module._modules:
+            found[prefix] = module
+        for name, child in module._modules.items():
+            if child is not None and child._modules and id(child) not in above:
+                visit(child, f"{prefix}{name}.", (*above, id(child)))
+
+    visit(model, "", ())
+    return found
 
 
-def _member_holder(module: Module, name: str) -> Module:
-    """Look inside DDP, FSDP and activation checkpointing, which keys may omit."""
-    if name not in module._modules:
-        is_ddp = isinstance(module, torch.nn.parallel.DistributedDataParallel)
-        for child_name, child in module._modules.items():
-            if child is not None and (is_ddp or child_name.endswith("_wrapped_module")):
-                return _member_holder(child, name)
-    return module
+def segment_prefixes(names: Iterable[str]) -> set[str]:
+    """What :func:`segment_parents` finds in the model that has these ``names``."""
+    found: set[str] = set()
+    while names := {name.rpartition(OLD)[0] for name in names if OLD in name}:
+        found |= names
+    return found
 
 
-def find(root: Module, name: str) -> Any:
-    """Return the module ``"a.b."`` or the tensor ``"a.b"``, or None."""
-    *path, member = name.split(".")
-    module: Any = root
-    for part in path:
-        children = _member_holder(module, part)._modules
-        if part not in children or children[part] is None:
-            return None
-        module = children[part]
-    if not member:
-        return module
-    module = _member_holder(module, member)
-    for tensors in (module._parameters, module._buffers):
-        if member in tensors:
-            return tensors[member]
-    return None
-
-
-def _has_real_child(root: Module) -> bool:
-    # Several times faster than root.modules(), which builds every name.
-    pending: list[Module | None] = [root]
-    seen = set()
-    for module in pending:
-        if module is not None and module._modules and id(module) not in seen:
-            if SEGMENT in module._modules:
-                return True
-            seen.add(id(module))
-            pending.extend(module._modules.values())
-    return False
-
-
-def clean_names(root: Module, names: list[Any], prefix: str = "") -> list[Any]:
-    """Drop wrappers' segments from those ``names`` that are under ``root``'s prefix."""
-    if not ENABLED or not mentions_segment(names):
+def add_segments(names: list[str], wrappers: set[str]) -> list[str]:
+    """Spell clean ``names`` as a model does that has ``wrappers`` at these prefixes."""
+    if not wrappers:
         return names
-    # Optimizers use ints, and a load hook may take any key.
-    if not prefix and not _has_real_child(root):
-        return [strip(name) if isinstance(name, str) else name for name in names]
-    ours = [name for name in names if isinstance(name, str) and name.startswith(prefix)]
-    tails = [name.removeprefix(prefix) for name in ours]
-    tails = match_names(tails, lambda name: find(root, name) is not None)
-    clean = {name: prefix + tail for name, tail in zip(ours, tails)}
-    return [clean.get(name, name) for name in names]
+    prefixes: dict[str, str] = {}
+
+    def spell(name: str) -> str:
+        path, dot, member = name.rpartition(".")
+        if path not in prefixes:
+            prefix = spell(path) + "." if path else dot
+            while prefix in wrappers:
+                prefix += OLD
+            prefixes[path] = prefix
+        return prefixes[path] + member
+
+    return [spell(name) for name in names]
 
 
-def _same(a: object, b: object) -> bool:
-    if isinstance(a, (str, bytes)):
-        return a == b
-    # Comparing whole DTensors would start a collective.
-    a, b = getattr(a, "_local_tensor", a), getattr(b, "_local_tensor", b)
-    try:
-        torch.testing.assert_close(a, b, rtol=0, atol=0, equal_nan=True)
-    except (AssertionError, RuntimeError, TypeError):
-        return a is b
-    return True
+def _has_child_named_module(model: Module) -> bool:
+    return any(
+        name == "module"
+        or (not as_saved(strip(f"{name}.")) and _has_child_named_module(child))
+        for name, child in model._modules.items()
+        if child is not None
+    )
 
 
-def _warn_if_different(
-    given: Mapping[str, Any], names: list[str], stacklevel: int
-) -> None:
-    last_spelling = dict(zip(names, given))
-    for name, key in zip(names, given):
-        later = last_spelling[name]
-        if later != key and not _same(given[key], given[later]):
-            warnings.warn(
-                f'state_dict has different values for "{key}" and "{later}", two '
-                "spellings of one key. Of each such pair, the later entry is loaded.",
-                stacklevel=stacklevel + 1,
-            )
-            return
+def without_ddp(model: Module, names: list[str]) -> list[str]:
+    """Let what torch.compile(DDP(model)) saved load into the model itself."""
+    ddp = f"{OLD}module."
+    old = [name for name in names if name.startswith(OLD) and name != OLD]
+    # DDP is above all of the weights. A child that was removed since need not be.
+    if not old or not all(name.startswith(ddp) for name in old):
+        return names
+    if _has_child_named_module(model):
+        return names
+    return [OLD + n.removeprefix(ddp) if n.startswith(ddp) else n for n in names]
 
 
-def renamed(
-    given: Mapping[str, Any],
-    rename: Callable[[list[str]], list[str]],
-    stacklevel: int = 2,
-) -> OrderedDict[str, Any]:
-    """Return a copy of a state dict, with new keys and new paths in ``_metadata``."""
-    metadata = getattr(given, "_metadata", None)
-    # A wrapper's entry and its module's get one name. The longer, inner one wins.
-    paths = sorted(metadata or (), key=len)
-    names = rename([*given, *[f"{path}." if path else "" for path in paths]])
-    keys, new_paths = names[: len(given)], names[len(given) :]
-    result = OrderedDict(zip(keys, given.values()))
-    if metadata is not None:
-        entries = {new[:-1]: metadata[old] for new, old in zip(new_paths, paths)}
-        result._metadata = entries  # type: ignore[attr-defined]
-    if len(result) < len(given):
-        _warn_if_different(given, keys, stacklevel + 1)
-    return result
+def clean_names(model: Module, names: list[str]) -> list[str]:
+    """Drop the segments that wrappers put into ``names``."""
+    names = without_ddp(model, names)
+    if not all(map(adds_segment, segment_parents(model).values())):
+        return drop_all_but_real_children(model, names, adds_segment)
+    return [strip(name) if OLD in name else name for name in names]
 
 
-def clean_state_dict(
-    root: Module, given: Mapping[str, Any], prefix: str = "", stacklevel: int = 3
-) -> Any:
-    """Return ``given`` if it has no old keys or ``_metadata``, else a clean copy."""
-    metadata = getattr(given, "_metadata", None) or ()
-    if not ENABLED or not (mentions_segment(given) or mentions_segment(metadata)):
-        return given
-    return renamed(given, lambda names: clean_names(root, names, prefix), stacklevel)
+def respell(
+    model: Module, state_dict: Mapping[str, Any], prefix: str = ""
+) -> tuple[dict[str, str], dict[str, Any] | None]:
+    """Map each key under ``prefix`` to the model's spelling. Respell ``_metadata``."""
+    metadata = getattr(state_dict, "_metadata", None)
+    keys = [k for k in state_dict.keys() if isinstance(k, str) and k.startswith(prefix)]
+    # A wrapper's entry and its module's get one path. The longer, inner one wins.
+    paths = sorted((p for p in metadata or () if f"{p}.".startswith(prefix)), key=len)
+    names = keys + [f"{path}." if path else "" for path in paths]
+    clean = clean_names(model, [name.removeprefix(prefix) for name in names])
+
+    wrappers = {p for p, m in segment_parents(model).items() if adds_segment(m)}
+    own_keys = add_segments(clean[: len(keys)], set(map(as_saved, wrappers)))
+    new_keys = {key: prefix + own for key, own in zip(keys, own_keys)}
+    if metadata is None:
+        return new_keys, None
+    new_metadata = {p[:-1]: metadata[p[:-1]] for p in wrappers if p[:-1] in metadata}
+    for path, own in zip(paths, add_segments(clean[len(keys) :], wrappers)):
+        new_metadata[(prefix + own)[:-1]] = metadata[path]
+    return new_keys, new_metadata
 
 
 def clean_param_names(saved_group: dict[str, Any], group: dict[str, Any]) -> None:
     """Keep an old run's ``param_names`` out of the optimizer's next checkpoint."""
-    names = saved_group.get("param_names") or ()
-    if ENABLED and mentions_segment(names):
-        saved_group["param_names"] = match_to(list(names), group.get("param_names", ()))
+    saved, own = saved_group.get("param_names") or [], group.get("param_names") or []
+    if ENABLED and mentions_segment(saved):
+        clean = [strip(name) for name in saved]
+        # A segment in the optimizer's own names is that of a real child.
+        is_same_model = clean == [strip(name) for name in own]
+        saved_group["param_names"] = list(own) if is_same_model else clean
+
+
+def renamed(
+    state_dict: Mapping[str, Any],
+    new_keys: dict[str, str],
+    metadata: dict[str, Any] | None,
+) -> OrderedDict[str, Any]:
+    result = OrderedDict((new_keys.get(k, k), v) for k, v in state_dict.items())
+    if metadata is not None:
+        result._metadata = metadata  # type: ignore[attr-defined]
+    return result

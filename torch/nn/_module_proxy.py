@@ -1,43 +1,46 @@
 # Note [A wrapper stands in for its module]
 # Code joins state_dict keys with the names from named_parameters(), named_modules(),
 # named_children() and _modules. Clean keys (see Note [Clean keys]) are safe only if
-# all of these agree. So a wrapper is a proxy, like weakref.proxy: it takes its
-# module's place in the tree and adds no level. It shares the module's members,
-# reports its class and is equal to it. Only `forward` and the hooks are its own.
+# all of these agree. So a wrapper is a proxy: it takes its module's place in the
+# tree and adds no level. It has the module's __dict__ and methods, reports its class,
+# and is equal to it. Only `forward` and the hooks are its own.
 from __future__ import annotations
 
+import contextlib
 import copy
+import functools
+import inspect
 import logging
+from collections.abc import Iterable
 from typing import Any, TYPE_CHECKING
 
-from torch.nn import Module, Parameter
+from torch.nn import Module
 from torch.nn._clean_keys import ENABLED, SEGMENT
-from torch.nn._wrapper import is_built_in, run_load_pre_hooks, unwrap, Wrapper
+from torch.nn._wrapper import is_built_in, unwrap, Wrapper
 from torch.nn.modules.module import _addindent
 
 
 if TYPE_CHECKING:
-    from collections.abc import Iterator
+    from collections.abc import Callable, Iterator
     from typing_extensions import Self
-
-    from torch import Tensor
 
 
 log = logging.getLogger(__name__)
 
-_MEMBERS = ("_modules", "_parameters", "_buffers", "_non_persistent_buffers_set")
 _HOOKS = [name for name in vars(Module()) if "_hooks" in name]
+
+# The wrapper's own attributes are in its real __dict__, which vars() does not show.
+own_vars: Callable[[Any], dict[str, Any]] = vars(Module)["__dict__"].__get__
 
 
 def _shared(name: str) -> Any:
-    """A property for the module's attribute, which `del sequential[0]` may rebind."""
+    """A property for the module's attribute."""
 
     def read(self: ModuleProxy) -> Any:
         return getattr(self._orig_mod, name)
 
     def write(self: ModuleProxy, value: Any) -> None:
         setattr(self._orig_mod, name, value)
-        vars(self)[name] = value
 
     return property(read, write)
 
@@ -49,37 +52,38 @@ def _hooks(wrapper: Module) -> dict[str, Any]:
 class ModuleProxy(Wrapper, Module):
     """The base of OptimizedModule. See Note [A wrapper stands in for its module]."""
 
+    __dict__ = _shared("__dict__")
     _modules = _shared("_modules")
-    _parameters = _shared("_parameters")
-    _buffers = _shared("_buffers")
-    _non_persistent_buffers_set = _shared("_non_persistent_buffers_set")
     _version = _shared("_version")
-    _is_full_backward_hook = _shared("_is_full_backward_hook")
 
     def __init__(self) -> None:
-        """Take a blank module's hooks: Module.__init__ would empty shared members."""
-        vars(self).update(vars(Module()))
+        """Take a blank module's hooks: Module.__init__ would empty the module."""
+        own_vars(self).update(_hooks(Module()))
 
     def __setattr__(self, name: str, value: Any) -> None:
         """Set an attribute of the wrapper. ``_orig_mod`` must not become a child."""
         if name == "training":  # Before 2.8, its setter needs `_orig_mod` as a child.
             self._orig_mod.training = value
-            return
-        object.__setattr__(self, name, value)
-        if name == SEGMENT:  # Some code looks for the members in __dict__.
-            vars(self).update({member: getattr(value, member) for member in _MEMBERS})
+        else:
+            object.__setattr__(self, name, value)
 
     def __delattr__(self, name: str) -> None:
         """Delete the attribute where ``getattr`` finds it."""
-        if name in vars(self):
+        if name == "forward":  # This is how mock.patch ends.
+            self.forward = own_vars(self)["_compiled_forward"]
+        elif name in own_vars(self):
             object.__delattr__(self, name)
         else:
             delattr(self._orig_mod, name)
 
+    def __dir__(self) -> list[str]:
+        """Libraries unwrap by ``_orig_mod``, and some look for it here."""
+        return sorted({*super().__dir__(), *own_vars(self)})
+
     @property
     def __class__(self) -> Any:
         """Let ``isinstance`` find the module, and FSDP2 or parametrize subclass it."""
-        return self._orig_mod.__class__ if SEGMENT in vars(self) else type(self)
+        return self._orig_mod.__class__ if SEGMENT in own_vars(self) else type(self)
 
     @__class__.setter
     def __class__(self, cls: Any) -> None:
@@ -93,7 +97,8 @@ class ModuleProxy(Wrapper, Module):
         return unwrap(self) == unwrap(other)
 
     def __hash__(self) -> int:
-        return hash(self._orig_mod)
+        module = unwrap(self)
+        return hash(module) if module.__hash__ else object.__hash__(module)
 
     def __repr__(self) -> str:
         """Show the wrapper, which ``__class__`` would hide."""
@@ -101,9 +106,17 @@ class ModuleProxy(Wrapper, Module):
         return f"{type(self).__name__}(\n  ({SEGMENT}): {inner}\n)"
 
     # There is no __iter__, which would make every wrapper an Iterable. Python
-    # iterates with __getitem__.
+    # iterates with __getitem__, from 0.
     def __getitem__(self, key: Any) -> Any:
-        return self._orig_mod[key]
+        try:
+            return self._orig_mod[key]
+        except (KeyError, TypeError) as error:
+            if isinstance(key, int) and key == 0 and isinstance(self, Iterable):
+                raise TypeError(
+                    f"A compiled {self._get_name()} has no item 0, so it cannot be "
+                    "iterated. Iterate over its `_orig_mod` instead."
+                ) from error
+            raise
 
     def __setitem__(self, key: Any, value: Any) -> None:
         self._orig_mod[key] = value
@@ -111,41 +124,24 @@ class ModuleProxy(Wrapper, Module):
     def __delitem__(self, key: Any) -> None:
         del self._orig_mod[key]
 
+    def __contains__(self, key: Any) -> bool:
+        return key in self._orig_mod
+
     def __len__(self) -> int:
         return len(self._orig_mod)
 
     def __bool__(self) -> bool:
         return bool(self._orig_mod)
 
-    # The module may override any of these. Chained calls have to keep the wrapper.
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        """Each wrapper has its own. Tools that go by ``vars`` fall back on this."""
+        module = unwrap(self)
+        return type(module).forward(module, *args, **kwargs)
+
+    @functools.wraps(Module.apply)
     def apply(self, *args: Any, **kwargs: Any) -> Self:
         self._orig_mod.apply(*args, **kwargs)
         return self
-
-    def _apply(self, *args: Any, **kwargs: Any) -> Self:
-        self._orig_mod._apply(*args, **kwargs)
-        return self
-
-    def train(self, *args: Any, **kwargs: Any) -> Self:
-        self._orig_mod.train(*args, **kwargs)
-        return self
-
-    def named_parameters(
-        self, *args: Any, **kwargs: Any
-    ) -> Iterator[tuple[str, Parameter]]:
-        yield from self._orig_mod.named_parameters(*args, **kwargs)
-
-    def named_buffers(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, Tensor]]:
-        yield from self._orig_mod.named_buffers(*args, **kwargs)
-
-    def extra_repr(self) -> str:
-        return str(self._orig_mod.extra_repr())
-
-    def get_extra_state(self) -> Any:
-        return self._orig_mod.get_extra_state()
-
-    def set_extra_state(self, state: Any) -> None:
-        self._orig_mod.set_extra_state(state)
 
     def _save_to_state_dict(self, *args: Any, **kwargs: Any) -> None:
         self._orig_mod._save_to_state_dict(*args, **kwargs)
@@ -163,16 +159,16 @@ class ModuleProxy(Wrapper, Module):
         """This is all that a parent's load calls, and the module may override it."""
         reports = (missing_keys, unexpected_keys, error_msgs)
         args = (state_dict, prefix, local_metadata, strict, *reports)
-        run_load_pre_hooks(self, *args)
+        for hook in self._load_state_dict_pre_hooks.values():
+            hook(*args)
         self._orig_mod._load_from_state_dict(*args)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         """Keep the wrapper and its hooks, also if the module has a ``__deepcopy__``."""
-        rebuild: Any = type(self)
-        clone: Self = rebuild(*copy.deepcopy((self._orig_mod, self.dynamo_ctx), memo))
+        clone = _rewrap(self, *copy.deepcopy((self._orig_mod, self.dynamo_ctx), memo))
         memo[id(self)] = clone
-        vars(clone).update(copy.deepcopy(_hooks(self), memo))
-        return clone
+        own_vars(clone).update(copy.deepcopy(_hooks(self), memo))
+        return clone  # type: ignore[no-any-return]
 
     def __reduce_ex__(self, protocol: object) -> Any:
         """A pickle holds the module alone, so say so if that leaves hooks behind."""
@@ -185,26 +181,155 @@ class ModuleProxy(Wrapper, Module):
             )
         return self.__reduce__()
 
-    def _replicate_for_data_parallel(self) -> Self:
+    def _replicate_for_data_parallel(self) -> Any:
         """Wrap a replica. A shallow copy would empty the original's shared members."""
-        rebuild: Any = type(self)
         inner = self._orig_mod._replicate_for_data_parallel()
-        replica: Self = rebuild(inner, self.dynamo_ctx)
-        vars(replica).update(_hooks(self))
+        replica = _rewrap(self, inner, self.dynamo_ctx)
+        own_vars(replica).update(_hooks(self))
         return replica
 
 
-def has_own_call(module: Module) -> bool:
-    """Whether this is a wrapper that was given call hooks or another ``forward``."""
-    if not isinstance(module, ModuleProxy):
-        return False
-    defined_in = getattr(module.forward, "__globals__", {}).get("__name__", "")
-    return not defined_in.startswith("torch._dynamo.") or bool(
-        module._forward_pre_hooks
-        or module._forward_hooks
-        or module._backward_pre_hooks
-        or module._backward_hooks
-    )
+def _rewrap(wrapper: Any, module: Module, dynamo_ctx: Any) -> Any:
+    return type(wrapper)(module, dynamo_ctx)
+
+
+# The module may override these. If it does not, Module's run on the wrapper.
+_CHAINED_METHODS = [
+    "_apply",
+    "bfloat16",
+    "cpu",
+    "cuda",
+    "double",
+    "eval",
+    "float",
+    "half",
+    "ipu",
+    "mtia",
+    "requires_grad_",
+    "share_memory",
+    "to",
+    "to_empty",
+    "train",
+    "type",
+    "xpu",
+]
+_PLAIN_METHODS = [
+    "add_module",
+    "buffers",
+    "children",
+    "extra_repr",
+    "get_buffer",
+    "get_extra_state",
+    "get_parameter",
+    "get_submodule",
+    "named_buffers",
+    "named_children",
+    "named_parameters",
+    "parameters",
+    "register_buffer",
+    "register_module",
+    "register_parameter",
+    "set_extra_state",
+    "set_submodule",
+    "zero_grad",
+]
+
+
+def _stay_compiled(wrapper: Any, result: Any) -> Any:
+    """A chained call returns the wrapper. Some overrides return None or a copy."""
+    if isinstance(result, Module) and unwrap(result) is not unwrap(wrapper):
+        return _rewrap(wrapper, result, wrapper.dynamo_ctx)
+    return wrapper
+
+
+def _in_modules(wrapper: Any, modules: Iterable[Module]) -> Iterator[Module]:
+    for module in modules:
+        yield wrapper if module is unwrap(wrapper) else module
+
+
+def _in_named_modules(
+    wrapper: Any, modules: Iterable[tuple[str, Module]]
+) -> Iterator[tuple[str, Module]]:
+    for name, module in modules:
+        yield name, wrapper if module is unwrap(wrapper) else module
+
+
+def _forward_override(name: str, finish: Callable[[Any, Any], Any]) -> None:
+    @functools.wraps(getattr(Module, name))
+    def method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        default, override = getattr(Module, name), getattr(unwrap(self), name)
+        if getattr(override, "__func__", None) is default:
+            return default(self, *args, **kwargs)
+        return finish(self, override(*args, **kwargs))
+
+    setattr(ModuleProxy, name, method)
+
+
+for _name in _CHAINED_METHODS:
+    _forward_override(_name, _stay_compiled)
+for _name in _PLAIN_METHODS:
+    _forward_override(_name, lambda wrapper, result: result)
+_forward_override("modules", _in_modules)
+_forward_override("named_modules", _in_named_modules)
+
+# OptimizedModule assigns a name on the wrapper only if its class has that name.
+for _name in _HOOKS:
+    setattr(ModuleProxy, _name, None)
+
+
+def finish_forward(wrapper: Any) -> None:
+    """Give a new wrapper's ``forward`` the module's signature, and remember it."""
+    if inspect.ismethod(wrapper.forward):  # It cannot have attributes.
+        wrapper.forward = functools.partial(wrapper.forward)
+    with contextlib.suppress(TypeError, ValueError):  # Not all callables have one.
+        wrapper.forward.__signature__ = inspect.signature(wrapper._orig_mod.forward)
+    own_vars(wrapper)["_compiled_forward"] = wrapper.forward
+
+
+def has_replaced_forward(wrapper: Any) -> bool:
+    is_aot_compiled = type(wrapper.forward).__name__ == "AOTCompiledModel"
+    return wrapper.forward is not wrapper._compiled_forward and not is_aot_compiled
+
+
+def compile_again(wrapper: Any, dynamo_ctx: Callable[[Module], Any]) -> Any:
+    """Return a wrapper with new settings, and with what was put on the earlier one."""
+    new = dynamo_ctx(wrapper._orig_mod)
+    # Load pre-hooks refer to their wrapper only weakly.
+    own_vars(new).update(_hooks(wrapper), _earlier_wrapper=wrapper)
+    if has_replaced_forward(wrapper):
+        new.forward = wrapper.forward
+    return new
+
+
+def call_with_hooks(
+    module: Module,
+    pre_hooks: dict[int, Callable[..., Any]],
+    pre_hooks_with_kwargs: dict[int, bool],
+    hooks: dict[int, Callable[..., Any]],
+    hooks_with_kwargs: dict[int, bool],
+    /,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    """What Dynamo traces for the call of a wrapper that has forward hooks."""
+    for key, hook in pre_hooks.items():
+        if key in pre_hooks_with_kwargs:
+            changed = hook(module, args, kwargs)
+            if changed is not None:
+                args, kwargs = changed
+        else:
+            changed = hook(module, args)
+            if changed is not None:
+                args = changed if isinstance(changed, tuple) else (changed,)
+    result = module(*args, **kwargs)
+    for key, hook in hooks.items():
+        if key in hooks_with_kwargs:
+            changed = hook(module, args, kwargs, result)
+        else:
+            changed = hook(module, args, result)
+        if changed is not None:
+            result = changed
+    return result
 
 
 WrapperBase: Any = ModuleProxy if ENABLED else Module

@@ -1,7 +1,8 @@
-# How a wrapper's own hooks run around its module's saving and loading.
-# See Note [Clean keys].
+# With clean keys, a wrapper's module does the saving and loading. This is how the
+# wrapper's own hooks run around that. See Note [Clean keys].
 from __future__ import annotations
 
+import functools
 import inspect
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
@@ -9,11 +10,14 @@ from contextvars import ContextVar
 from typing import Any, TYPE_CHECKING
 
 import torch
-from torch.nn._clean_keys import clean_state_dict, SEGMENT
+from torch.nn._clean_keys import SEGMENT
+from torch.nn._loading import respell_state_dict, rewrite_old_keys
 from torch.nn._old_key_notices import check_old_keys_loaded
 
 
 if TYPE_CHECKING:
+    from collections.abc import Iterator
+
     from torch.nn import Module
 
 
@@ -29,18 +33,19 @@ def unwrap(module: Any) -> Any:
     return module
 
 
-def holder(module: Module, name: str) -> Any:
+def owner_of(module: Module, name: str) -> Any:
     """The module to ask for ``name``. A real child ``_orig_mod`` beats a wrapper's."""
     if name == SEGMENT and name not in module._modules:
         return module
     return unwrap(module)
 
 
+def is_built_in(hook: Callable[..., Any]) -> bool:
+    return getattr(hook, "hook", None) is rewrite_old_keys
+
+
 def save_with_hooks(
-    wrapper: Module,
-    save: Callable[..., Any],
-    args: tuple[Any, ...],
-    kwargs: dict[str, Any],
+    wrapper: Module, save: Callable[..., Any], /, *args: Any, **kwargs: Any
 ) -> Any:
     """Call ``save`` between the wrapper's state_dict pre-hooks and post-hooks."""
     if not wrapper._state_dict_pre_hooks and not wrapper._state_dict_hooks:
@@ -65,55 +70,14 @@ def save_with_hooks(
     return state_dict
 
 
-def rewrite_old_keys(
-    wrapper: Module,
-    state_dict: dict[str, Any],
-    prefix: str,
-    local_metadata: dict[str, Any],
-    *args: object,
-) -> None:
-    """The load pre-hook that every wrapper has.
-
-    ``load_state_dict`` has cleaned the keys already. This is for keys that another
-    hook made old again, and for loaders that call ``_load_from_state_dict``.
-    """
-    clean = clean_state_dict(wrapper, state_dict, prefix)
-    if clean is state_dict:
-        return
-    state_dict.clear()
-    state_dict.update(clean)
-    if hasattr(clean, "_metadata"):  # Such a loader looks up versions by clean paths.
-        state_dict._metadata.update(clean._metadata)  # type: ignore[attr-defined]
-        local_metadata.update(clean._metadata.get(prefix[:-1], {}))
-
-
-def is_built_in(hook: Callable[..., Any]) -> bool:
-    return getattr(hook, "hook", None) is rewrite_old_keys
-
-
-def run_load_pre_hooks(wrapper: Module, *args: object) -> None:
-    # Users' hooks may add the segment, so the built-in one comes last.
-    for hook in sorted(wrapper._load_state_dict_pre_hooks.values(), key=is_built_in):
-        hook(*args)
-
-
-def _run_load_post_hooks(
-    module: Module, missing_keys: list[str], unexpected_keys: list[str]
-) -> None:
-    for hook in module._load_state_dict_post_hooks.values():
-        keys = torch.nn.modules.module._IncompatibleKeys(missing_keys, unexpected_keys)
-        if hook(module, keys) is not None:
-            raise AssertionError("load_state_dict post-hook must return None")
-
-
-def run_inner_hooks(
-    wrapper: Wrapper, missing_keys: list[str], unexpected_keys: list[str]
-) -> None:
-    """A parent's load meets only the wrapper, and would skip its module's hooks."""
-    inner = wrapper._orig_mod
-    if isinstance(inner, Wrapper):
-        run_inner_hooks(inner, missing_keys, unexpected_keys)
-    _run_load_post_hooks(inner, missing_keys, unexpected_keys)
+def save_without_override(
+    wrapper: Any, destination: Any, prefix: str, keep_vars: bool
+) -> Any:
+    """What ``Module.state_dict(wrapper)`` does. The module's hooks have to run too."""
+    save = functools.partial(torch.nn.Module.state_dict, wrapper._orig_mod)
+    return save_with_hooks(
+        wrapper, save, destination=destination, prefix=prefix, keep_vars=keep_vars
+    )
 
 
 class _WrapperLoad:
@@ -123,60 +87,68 @@ class _WrapperLoad:
         self.wrapper = wrapper
         self.missing_keys: list[str] = []
         self.unexpected_keys: list[str] = []
-        self.finished = False
+        self.is_finished = False
 
-    def start(self, state_dict: Mapping[str, Any], assign: bool) -> Mapping[str, Any]:
-        """Run the pre-hooks, and return what the wrapper's module is to load."""
-        if all(map(is_built_in, self.wrapper._load_state_dict_pre_hooks.values())):
-            return state_dict
+    def run_pre_hooks(self, state_dict: Any, assign: bool) -> Any:
+        """Return what the wrapper's module is to load."""
+        hooks = self.wrapper._load_state_dict_pre_hooks.values()
         metadata = getattr(state_dict, "_metadata", None)
-        state_dict = OrderedDict(state_dict)  # Hooks edit it in place.
-        local_metadata = {}
-        if metadata is not None:
-            state_dict._metadata = metadata  # type: ignore[attr-defined]
-            local_metadata = metadata.get("", {})
-        if assign:
-            local_metadata["assign_to_params_buffers"] = assign
+        local_metadata = {} if metadata is None else metadata.get("", {})
+        # Hooks edit the dict. Ours finds nothing to edit, unless another ran first.
+        if not all(map(is_built_in, hooks)) or SEGMENT in self.wrapper._modules:
+            state_dict = OrderedDict(state_dict)
+            if metadata is not None:
+                state_dict._metadata = metadata
+            if assign:
+                local_metadata["assign_to_params_buffers"] = assign
 
         errors: list[str] = []
         reports = (self.missing_keys, self.unexpected_keys, errors)
-        run_load_pre_hooks(self.wrapper, state_dict, "", local_metadata, True, *reports)
+        for hook in hooks:
+            hook(state_dict, "", local_metadata, True, *reports)
         if errors:
             title = f"Error(s) in loading state_dict for {self.wrapper._get_name()}:"
             raise RuntimeError("\n\t".join([title, *errors]))
         return state_dict
 
-    def finish(self, missing_keys: list[str], unexpected_keys: list[str]) -> None:
-        """Add the pre-hooks' reports to the module's, and run the post-hooks once."""
-        if self.finished:
-            return
-        self.finished = True
-        missing_keys[:0] = self.missing_keys
-        unexpected_keys[:0] = self.unexpected_keys
-        self.missing_keys, self.unexpected_keys = missing_keys, unexpected_keys
-        _run_load_post_hooks(self.wrapper, missing_keys, unexpected_keys)
+    def add_reports(self, module: Module, keys: Any) -> None:
+        """Put what the pre-hooks reported before what the module did."""
+        keys.missing_keys[:0] = self.missing_keys
+        keys.unexpected_keys[:0] = self.unexpected_keys
+        self.missing_keys, self.unexpected_keys = keys
+
+    def take_post_hooks(self) -> Iterator[Callable[..., Any]]:
+        """An override may load several times, or not at all. These run once."""
+        if not self.is_finished:
+            self.is_finished = True
+            yield self.add_reports
+            yield from _own_post_hooks(self.wrapper)
 
 
+# The module's load_state_dict may be any override, so it cannot be handed these.
 _open_loads: ContextVar[tuple[_WrapperLoad, ...]] = ContextVar("loads", default=())
 
 
-def finish_wrapper_loads(
-    module: Module, missing_keys: list[str], unexpected_keys: list[str]
-) -> None:
-    """Run the post-hooks of the wrappers that handed this load to ``module``.
+def _own_post_hooks(module: Any) -> Iterator[Callable[..., Any]]:
+    for hook in module._load_state_dict_post_hooks.values():
+        yield lambda _, keys, hook=hook: hook(module, keys)
 
-    They may excuse keys, so they have to run before a strict load raises.
+
+def all_post_hooks(module: Module, is_root: bool) -> Iterator[Callable[..., Any]]:
+    """A module's load post-hooks, then those of its wrappers, from the inside out.
+
+    A wrapper's hooks may excuse keys, so they have to run before a strict load raises.
     """
-    for load in reversed(_open_loads.get()):
+    if isinstance(module, Wrapper):
+        yield from all_post_hooks(module._orig_mod, is_root=False)
+    yield from _own_post_hooks(module)
+    for load in reversed(_open_loads.get() if is_root else ()):
         if unwrap(load.wrapper) is module:
-            load.finish(missing_keys, unexpected_keys)
+            yield from load.take_post_hooks()
 
 
 def load_with_hooks(
-    wrapper: Module,
-    load: Callable[..., Any],
-    args: tuple[Any, ...],
-    kwargs: dict[str, Any],
+    wrapper: Module, load: Callable[..., Any], /, *args: Any, **kwargs: Any
 ) -> Any:
     """Call ``load`` with clean keys, between the wrapper's pre-hooks and post-hooks."""
     # An override can have any signature. The state dict is the argument of that
@@ -188,8 +160,8 @@ def load_with_hooks(
 
     current = _WrapperLoad(wrapper)
     if given is not None:
-        state_dict = clean_state_dict(wrapper, given, stacklevel=4)
-        state_dict = current.start(state_dict, named.get("assign", False))
+        state_dict = respell_state_dict(wrapper, given, stacklevel=4)
+        state_dict = current.run_pre_hooks(state_dict, named.get("assign", False))
         args = tuple(state_dict if arg is given else arg for arg in args)
         kwargs = {k: state_dict if v is given else v for k, v in kwargs.items()}
 
@@ -200,9 +172,10 @@ def load_with_hooks(
         _open_loads.reset(token)
 
     # An override may never have called Module.load_state_dict on itself.
-    if isinstance(result, torch.nn.modules.module._IncompatibleKeys):
-        current.finish(result.missing_keys, result.unexpected_keys)
-    else:
-        current.finish([], [])
+    keys_type = torch.nn.modules.module._IncompatibleKeys
+    keys = result if isinstance(result, keys_type) else keys_type([], [])
+    for hook in current.take_post_hooks():
+        if hook(wrapper, keys) is not None:
+            raise AssertionError("A load post-hook is not expected to return a value.")
     check_old_keys_loaded(wrapper, given, current.missing_keys, current.unexpected_keys)
     return result

@@ -44,6 +44,7 @@ from clean_keys_models import (
     CleanKeysTestCase,
     compiled,
     saved,
+    saved_around_ddp,
     with_old_keys,
     with_own_child,
     wrap,
@@ -128,7 +129,7 @@ class TestStateDictApi(CleanKeysTestCase):
     def test_optimizer_state_without_groups(self):
         # FSDP.optim_state_dict_to_load takes such a dict.
         old = {"state": {"_orig_mod.bias": {"step": 3}}}
-        clean = dist._clean_keys.clean_optim_state_dict(nn.Linear(1, 1), old)
+        clean = dist._clean_keys.respell_optim_state(nn.Linear(1, 1), old)
         self.assertEqual(clean, {"state": {"bias": {"step": 3}}})
 
     def test_rekey_takes_old_names(self):
@@ -164,6 +165,12 @@ class TestLoadPlan(CleanKeysTestCase):
         with_old_keys(write_model, source, self.folder)
         model = build(target, seed=1)
         dcp.load({"model": model}, checkpoint_id=self.folder)
+        self.assertHasWeightsOf(model, seed=0)
+
+    def test_directory_of_compiled_ddp(self):
+        old = with_old_keys(saved_around_ddp, "blocks")
+        dcp.save({"model": old}, checkpoint_id=self.folder)
+        dcp.load({"model": (model := build("root", seed=1))}, checkpoint_id=self.folder)
         self.assertHasWeightsOf(model, seed=0)
 
     def test_old_directory_without_flattening(self):

@@ -18,6 +18,7 @@ from torch_passthrough.files import (
 )
 from torch_passthrough.patching.patch import data_root, Patch
 from torch_passthrough.patching.record import digest, Entry, RECORD, Record
+from torch_passthrough.patching.switch import MEANINGS, Switch
 from torch_passthrough.patching.tree import imported_root, installed_root, State, Tree
 
 
@@ -182,14 +183,6 @@ def revert(target: Path | None) -> None:
     _report("Restored", tree, steps)
 
 
-def _describe_switch() -> str:
-    value = os.environ.get("TORCH_COMPILE_CLEAN_KEYS")
-    if not value:
-        return "on (TORCH_COMPILE_CLEAN_KEYS is not set)"
-    meaning = {"0": "off", "1": "on"}.get(value, "invalid: it must be 0 or 1")
-    return f"{meaning} (TORCH_COMPILE_CLEAN_KEYS={value})"
-
-
 def status(target: Path | None) -> bool:
     """Print the state of the torch that Python would import. True if it is patched."""
     tree = Tree(target or imported_root(), Patch.load())
@@ -205,6 +198,7 @@ def status(target: Path | None) -> bool:
     print(f"torch:    {tree.version}")
     print(f"location: {tree.root / 'torch'}")
     print(f"patch:    {state}")
-    print(f"switch:   {_describe_switch()}")
+    switch = Switch.of(tree.root) or Switch(list(MEANINGS), default="1")
+    print(f"switch:   {switch.describe()}")
     tree.warn_if_untested()
     return tree.state is State.PATCHED

@@ -1,0 +1,301 @@
+# Owner(s): ["module: dynamo"]
+
+"""A wrapper has its module's attributes and methods, and looks like it."""
+
+import copy
+import inspect
+import os
+import sys
+from collections import OrderedDict
+from unittest import mock
+
+import torch
+from torch import nn
+from torch._dynamo import OptimizedModule
+from torch._dynamo.exc import Unsupported
+from torch._dynamo.testing import CompileCounter
+from torch.testing._internal.common_utils import (
+    instantiate_parametrized_tests,
+    parametrize,
+    run_tests,
+)
+
+
+sys.path.append(os.path.dirname(os.path.abspath(__file__)))
+from clean_keys_models import CleanKeysTestCase, compiled, twice
+
+
+X = torch.arange(8.0).reshape(2, 4)
+# These are the wrapper's own: its call, and the hooks that run around the module.
+OWN_METHODS = {
+    "compile",
+    "forward",
+    "register_backward_hook",
+    "register_forward_hook",
+    "register_forward_pre_hook",
+    "register_full_backward_hook",
+    "register_full_backward_pre_hook",
+    "register_load_state_dict_post_hook",
+    "register_load_state_dict_pre_hook",
+    "register_state_dict_post_hook",
+    "register_state_dict_pre_hook",
+}
+METHODS = sorted(
+    name
+    for name, value in vars(nn.Module).items()
+    if inspect.isfunction(value) and name[0] != "_" and name not in OWN_METHODS
+)
+
+
+class Scaled(nn.Module):
+    def forward(self, x, factor=2):
+        return x * factor
+
+
+class TestAttributes(CleanKeysTestCase):
+    def test_vars(self):
+        inner = nn.Dropout()
+        for model in (compiled(inner), twice(inner), torch.compiler.disable(inner)):
+            self.assertIs(vars(model), vars(inner))
+            self.assertIn("_orig_mod", dir(model))
+        self.assertFalse({"_orig_mod", "dynamo_ctx", "forward"} & vars(inner).keys())
+        model.__dict__ = {**vars(model), "p": 0.25}
+        self.assertEqual(inner.p, 0.25)
+
+    def test_export_keeps_eval_mode_of_a_module_with_two_names(self):
+        class Block(nn.Module):
+            def drop(self, x):
+                return nn.functional.dropout(x, 0.5, self.training)
+
+        class Net(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.block = compiled(Block())
+                self.a = self.b = nn.Identity()
+
+            def forward(self, x):
+                return self.block.drop(self.b(self.a(x)))
+
+        program = torch.export.export(Net().eval(), (X,), strict=False)
+        self.assertEqual(program.module()(X), X)
+
+    def test_export_leaves_no_fake_tensor_behind(self):
+        class Caching(nn.Module):
+            table = None
+
+            def forward(self, x):
+                if self.table is None:
+                    self.table = torch.ones(4)
+                return x + self.table
+
+        model = compiled(Caching())
+        model.table = None
+        torch.export.export(model, (X,), strict=False)
+        self.assertIs(type(model(X)), torch.Tensor)
+
+    def test_assigning_a_table_of_hooks(self):
+        model = compiled(Scaled())
+        model._orig_mod.register_forward_hook(lambda *args: args[2] + 10)
+        model.register_forward_hook(lambda *args: args[2] + 1)
+        hooks, model._forward_hooks = model._forward_hooks, OrderedDict()
+        self.assertEqual(model(X), X * 2 + 10)
+        model._forward_hooks = hooks
+        self.assertEqual(model(X), X * 2 + 11)
+
+    def test_patching_forward_for_a_while(self):
+        model = torch.compile(Scaled(), backend=(counter := CompileCounter()))
+        with mock.patch.object(model, "forward", return_value=1):
+            self.assertEqual(model(X), 1)
+        self.assertEqual((model(X), counter.frame_count), (X * 2, 1))
+
+    def test_patching_forward_through_vars(self):
+        model = compiled(Scaled())
+        forward = vars(model).get("forward") or type(model).forward.__get__(model)
+        vars(model)["forward"] = lambda x: forward(x) + 1
+        self.assertEqual(model(X), X * 2 + 1)
+
+
+@instantiate_parametrized_tests
+class TestMethods(CleanKeysTestCase):
+    @parametrize("name", METHODS)
+    def test_override_runs(self, name):
+        """If this fails for a new method, forward it, or add it to OWN_METHODS."""
+        calls = []
+
+        def override(self, *args, **kwargs):
+            calls.append((self is inner, args, kwargs))
+            return []
+
+        inner = type("Inner", (nn.Module,), {name: override})()
+        for model in (compiled(inner), twice(inner)):
+            calls.clear()
+            result = getattr(model, name)(1, a=2)
+            if not isinstance(result, nn.Module):
+                self.assertEqual(list(result), [])
+            self.assertEqual(calls, [(True, (1,), {"a": 2})])
+
+    def test_chained_call_of_an_override(self):
+        class Inner(nn.PReLU):
+            def half(self):
+                return self
+
+            def eval(self):
+                pass
+
+            def double(self):
+                return copy.deepcopy(self).to(torch.double)
+
+        model = compiled(Inner())
+        self.assertIs(model.half().eval(), model)
+        other = model.double()
+        self.assertIs(type(other), OptimizedModule)
+        self.assertEqual(
+            [other.weight.dtype, model.weight.dtype], [torch.double, X.dtype]
+        )
+
+    def test_override_of_a_walk_keeps_the_wrapper(self):
+        class Merged(nn.PReLU):
+            def named_modules(self, memo=None, prefix="", remove_duplicate=True):
+                yield from [(prefix, self), (f"{prefix}.hidden", hidden)]
+
+            def modules(self):
+                return [self, hidden]
+
+        hidden, model = nn.PReLU(), compiled(Merged())
+        parent = nn.Sequential(model)
+        self.assertEqual(
+            list(dict(parent.named_parameters())), ["0.weight", "0.hidden.weight"]
+        )
+        for found in (model.modules(), list(parent.modules())[1:]):
+            self.assertEqual([id(module) for module in found], [id(model), id(hidden)])
+
+    def test_method_that_is_set_on_the_wrapper(self):
+        model = compiled(nn.Dropout())
+        model.train = lambda mode=True: model
+        self.assertTrue(model.eval().training)
+
+    def test_signatures(self):
+        model = compiled(Scaled())
+        for name in ("forward", *METHODS):
+            self.assertEqual(
+                *(inspect.signature(getattr(m, name)) for m in (model, Scaled()))
+            )
+        lazy = compiled(nn.LazyLinear(1))
+        self.assertEqual(list(inspect.signature(lazy.forward).parameters), ["input"])
+        self.assertEqual(lazy(X).shape, (2, 1))
+        inner = nn.Module()
+        inner.forward = torch.tanh  # It has no signature.
+        self.assertEqual(compiled(inner)(X), X.tanh())
+
+
+class TestCompilingAgain(CleanKeysTestCase):
+    def test_later_settings_count(self):
+        inner, first, second = Scaled(), CompileCounter(), CompileCounter()
+        for earlier in (
+            torch.compile(inner, backend=first),
+            torch.compiler.disable(inner),
+        ):
+            model = torch.compile(earlier, backend=second)
+            self.assertIs(type(model), OptimizedModule)
+            self.assertIs(model._orig_mod, inner)
+            self.assertEqual(
+                (model(X), first.frame_count, second.frame_count), (X * 2, 0, 1)
+            )
+
+    def test_hooks_and_forward_are_kept(self):
+        model, calls = compiled(Scaled()), []
+        handle = model.register_forward_hook(lambda *args: args[2] + 1)
+        model.register_load_state_dict_pre_hook(lambda *args: calls.append(1))
+        model.forward = lambda x: x * 3
+        model = compiled(model)
+        model.load_state_dict({})
+        self.assertEqual((model(X), calls), (X * 3 + 1, [1]))
+        handle.remove()
+        self.assertEqual(model(X), X * 3)
+
+
+@instantiate_parametrized_tests
+class TestInsideCompiledCode(CleanKeysTestCase):
+    @parametrize("with_kwargs", [False, True])
+    @parametrize("changes", [False, True])
+    def test_forward_hooks_are_traced(self, with_kwargs, changes):
+        def before(module, args, *kwargs):
+            if changes:
+                return ((args[0] + 1,), {"factor": 5}) if kwargs else args[0] + 1
+
+        def after(module, args, *rest):
+            if changes:
+                return rest[-1] + args[0] * len(rest) * module.training
+
+        block, twin = compiled(Scaled()), Scaled()
+        for module in (block, twin):
+            module.register_forward_pre_hook(lambda _, args: (args[0] * 2,))
+            module.register_forward_pre_hook(before, with_kwargs=with_kwargs)
+            module.register_forward_hook(after, with_kwargs=with_kwargs)
+
+        def call(module):
+            return module(X, factor=3) + module.__call__(X) + module.forward(X)
+
+        self.assertEqual(compiled(call, fullgraph=True)(block), call(twin))
+
+    def test_pre_hook_alone(self):
+        block = compiled(Scaled())
+        block.register_forward_pre_hook(lambda _, args: args[0] + 1)
+        self.assertEqual(compiled(lambda: block(X), fullgraph=True)(), (X + 1) * 2)
+
+    def test_graph_break_in_a_hook(self):
+        def hook(module, args, output):
+            torch._dynamo.graph_break()
+            return output + 1
+
+        block = compiled(Scaled())
+        block.register_forward_hook(hook)
+        self.assertEqual(compiled(lambda x: block(x + 1) * 2)(X), ((X + 1) * 2 + 1) * 2)
+
+    @parametrize("change", ["forward", "backward", "backward_pre"])
+    def test_break_is_at_the_call_and_has_a_reason(self, change):
+        block = compiled(nn.Linear(4, 4))
+        if change == "forward":
+            block.forward = lambda x: x + 1
+        else:
+            getattr(block, f"register_full_{change}_hook")(lambda *args: None)
+
+        def read(x):
+            is_linear = isinstance(block, nn.Linear) and not hasattr(block, "absent")
+            return (
+                x @ block.weight * is_linear + block._orig_mod.bias + block.forward(x)
+            )
+
+        self.assertEqual(compiled(read, fullgraph=True)(X), read(X))
+        reason = "`forward` was replaced" if change == "forward" else "backward hooks"
+        with self.assertRaisesRegex(Unsupported, f"compiled Linear .*{reason}"):
+            compiled(lambda x: block(x), fullgraph=True)(X)
+        counter = CompileCounter()
+        call = torch.compile(lambda x: block(x.sin()).cos(), backend=counter)
+        self.assertEqual(call(X), block(X.sin()).cos())
+        self.assertGreaterEqual(counter.frame_count, 2)
+
+    def test_attribute_that_the_call_changes(self):
+        class Counting(nn.Module):
+            count = 0
+
+            def forward(self, x):
+                self.count += 1
+                return x
+
+        block = compiled(Counting())
+        block.register_forward_hook(lambda *args: args[2] + 1)
+        call = compiled(lambda x: block(block(x)) * block.count, fullgraph=True)
+        self.assertEqual((call(X), block.count), ((X + 2) * 2, 2))
+
+    def test_aot_compiled_wrapper_is_traced(self):
+        from torch._dynamo.aot_compile import ModelInput
+
+        with torch._dynamo.config.patch(enable_aot_compile=True):
+            block = compiled(Scaled(), fullgraph=True)
+            block._aot_compile([ModelInput((X,), {}, [])])
+        self.assertEqual(compiled(lambda x: block(x) + 1, fullgraph=True)(X), X * 2 + 1)
+
+
+if __name__ == "__main__":
+    run_tests()

@@ -1,0 +1,169 @@
+# How Module.load_state_dict reads either spelling. See Note [Clean keys].
+#   1. respell_state_dict spells a copy of the dict as the model does.
+#   2. load_respelled runs the usual recursion on it. There, each wrapper's
+#      pre-hook, rewrite_old_keys, repairs what other hooks did to its keys.
+from __future__ import annotations
+
+from typing import Any, TYPE_CHECKING
+
+import torch
+from torch.nn._ambiguous_keys import finds_more_tensors, warn_if_spellings_differ
+from torch.nn._clean_keys import (
+    adds_segment,
+    as_saved,
+    ENABLED,
+    mentions_segment,
+    MODE,
+    OLD,
+    renamed,
+    respell,
+    SEGMENT,
+    segment_parents,
+    segment_prefixes,
+    strip,
+    without_ddp,
+)
+
+
+if TYPE_CHECKING:
+    from collections.abc import Callable, Mapping
+
+    from torch.nn import Module
+
+
+def _fits(model: Module, state_dict: Mapping[str, Any]) -> bool:
+    """Whether the dict was saved with wrappers just where the model has them."""
+    paths = getattr(state_dict, "_metadata", None) or ()
+    is_clean = not mentions_segment(state_dict.keys()) and not mentions_segment(paths)
+    if ENABLED:
+        return is_clean
+    parents = segment_parents(model)
+    if is_clean or not parents:
+        return is_clean and not parents
+    keys = [key for key in state_dict if isinstance(key, str)]
+    return (
+        segment_prefixes(keys) == set(map(as_saved, parents))
+        and all(adds_segment(module) for module in parents.values())
+        and (not paths or all(prefix + SEGMENT in paths for prefix in parents))
+        and without_ddp(model, keys[:1]) == keys[:1]
+    )
+
+
+def _safe_renames(
+    model: Module, new_keys: dict[str, str], prefix: str = ""
+) -> dict[str, str]:
+    """Leave out the renames that could change a load which works as it is."""
+    if not all(map(adds_segment, segment_parents(model).values())):
+        if not finds_more_tensors(model, new_keys, prefix):
+            return {}
+    # Of two spellings of one key, the model's own wins. The other is unexpected.
+    winner = {new: key for key, new in new_keys.items()}
+    winner.update((key, key) for key, new in new_keys.items() if key == new)
+    # Old keys under a name that is no module's, such as "ema.", are for a hook.
+    old = (key.removeprefix(prefix) for key in new_keys if OLD in key)
+    for_hooks = tuple(
+        f"{prefix}{word}."
+        for word in {key.partition(".")[0] for key in old} - {SEGMENT}
+        if not isinstance(getattr(model, word, None), torch.nn.Module)
+    )
+    return {key: new for new, key in winner.items() if not key.startswith(for_hooks)}
+
+
+def respell_state_dict(
+    model: Module, state_dict: Mapping[str, Any], stacklevel: int = 3
+) -> Any:
+    """Return the dict if it is spelled as the model is, or else a copy that is."""
+    if MODE == "0" or _fits(model, state_dict):
+        return state_dict
+    new_keys, metadata = respell(model, state_dict)
+    if ENABLED:
+        warn_if_spellings_differ(state_dict, new_keys, stacklevel)
+        return renamed(state_dict, new_keys, metadata)
+    return renamed(state_dict, _safe_renames(model, new_keys), metadata)
+
+
+def load_respelled(
+    load: Callable[[Module, Any], None],
+    model: Module,
+    given: Mapping[str, Any],
+    respelled: Mapping[str, Any],
+    reports: tuple[list[str], list[str], list[str]],
+) -> None:
+    """Call ``load``, which fills ``reports``: missing keys, unexpected keys, errors."""
+    missing_keys, unexpected_keys, _ = reports
+    given_keys = list(given)
+    moved = set() if respelled is given else respelled.keys() - given.keys()
+
+    def lost_all_moved() -> bool:
+        missing = moved.intersection(map(as_saved, missing_keys))
+        names = (as_saved(name) for name, _ in model.named_parameters())
+        return bool(missing) and moved.intersection(names) <= missing
+
+    def load_as_given() -> None:
+        for report in reports:
+            report.clear()
+        load(model, given)
+
+    # A user's hook that adds or cuts the segment itself may not look before it does.
+    # Then it fails on the new keys or ruins them, and needs the given ones.
+    try:
+        load(model, respelled)
+    except LookupError:
+        if not moved:
+            raise
+        load_as_given()
+        if lost_all_moved():
+            raise
+    else:
+        if moved and lost_all_moved():
+            load_as_given()
+
+    if unexpected_keys and MODE == "load":
+        keys = [key for key in given_keys if isinstance(key, str)]
+        spelled = dict(zip(map(strip, without_ddp(model, keys)), keys))
+        known = set(keys)
+        for i, key in enumerate(map(as_saved, unexpected_keys)):
+            if key not in known:
+                unexpected_keys[i] = spelled.get(strip(key), unexpected_keys[i])
+
+
+def rewrite_old_keys(
+    wrapper: Module,
+    state_dict: dict[str, Any],
+    prefix: str,
+    local_metadata: dict[str, Any],
+    *args: object,
+) -> None:
+    """The load pre-hook that every wrapper has. It runs after all others.
+
+    It also serves loaders that call ``_load_from_state_dict`` themselves.
+    """
+    if ENABLED:
+        if _fits(wrapper, state_dict):
+            return
+        new_keys, metadata = respell(wrapper, state_dict, prefix)
+        warn_if_spellings_differ(state_dict, new_keys, stacklevel=2)
+    else:
+        own, twice = prefix + OLD, prefix + OLD + OLD
+        keys = [k for k in state_dict if isinstance(k, str) and k.startswith(prefix)]
+        others = [k for k in keys if not k.startswith(own) or k.startswith(twice)]
+        if not others:
+            return
+        new_keys, metadata = respell(wrapper, state_dict, prefix)
+        new_keys = _safe_renames(wrapper, new_keys, prefix)
+        if any(k.startswith(own) for k in keys):  # The rest may be for someone else.
+            for key in others:
+                if not hasattr(wrapper, key.removeprefix(prefix).partition(".")[0]):
+                    new_keys.pop(key, None)
+    respelled = renamed(state_dict, new_keys, None)
+    state_dict.clear()
+    state_dict.update(respelled)
+    if metadata is not None:  # The load looks up versions by the model's paths.
+        state_dict._metadata.update(metadata)  # type: ignore[attr-defined]
+        local_metadata.update(metadata.get(prefix[:-1], {}))
+
+
+def keep_rewrite_last(pre_hooks: Any) -> None:
+    for key, hook in list(pre_hooks.items()):
+        if getattr(hook, "hook", None) is rewrite_old_keys:
+            pre_hooks.move_to_end(key)
