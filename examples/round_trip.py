@@ -9,6 +9,7 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import nn
@@ -44,7 +45,7 @@ def compare(title: str, path: Path, target: nn.Module, expected: torch.Tensor) -
     state = torch.load(path)
     target.load_state_dict(state)
     torch.testing.assert_close(target(TOKENS), expected, atol=1e-4, rtol=1e-4)
-    print(f"{title:24} first key {next(iter(state))!r:26} outputs match")
+    print(f"{title:28} first key {next(iter(state))!r:26} outputs match")
 
 
 TOKENS = torch.arange(32).reshape(4, 8)
@@ -77,12 +78,20 @@ def main(path: Path) -> None:
     compare("old keys -> eager", path, Transformer(seed=3), expected)
     compare("old keys -> compiled", path, compiled(seed=4), expected)
 
+    # Mode `load` keeps the old keys, and still reads a clean checkpoint.
+    torch.save(model.state_dict(), path)
+    env["TORCH_COMPILE_CLEAN_KEYS"] = "load"
+    subprocess.run([sys.executable, __file__, str(path)], env=env, check=True)
+    compare("clean -> load mode -> eager", path, Transformer(seed=6), expected)
+
 
 def resave_compiled(path: Path) -> None:
     model = Transformer(seed=5)
-    model.load_state_dict(torch.load(path))
-    wrapper = torch.compile(model, backend="eager")
-    torch.save(wrapper.state_dict(), path)  # type: ignore[attr-defined]
+    wrapper: Any = torch.compile(model, backend="eager")
+    # With the switch off, only the eager model can read clean keys.
+    is_off = os.environ["TORCH_COMPILE_CLEAN_KEYS"] == "0"
+    (model if is_off else wrapper).load_state_dict(torch.load(path))
+    torch.save(wrapper.state_dict(), path)
 
 
 if __name__ == "__main__":

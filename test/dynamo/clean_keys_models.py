@@ -137,7 +137,7 @@ def with_own_child(paths, clash):
 
 
 def load_by_own_recursion(model, given):
-    """What diffusers, DeepSpeed and others do in place of load_state_dict."""
+    """What some libraries do in place of load_state_dict."""
     state, missing, unexpected, errors = copy.copy(given), [], [], []
 
     def visit(module, prefix):

@@ -129,7 +129,7 @@ class TestOverrides(CleanKeysTestCase):
 
     def test_mapping_is_read_only_through_keys_and_items(self):
         class Strict(Mapping):
-            """Like a TensorDict, it does not iterate over its keys."""
+            """Some mappings iterate over something else than their keys."""
 
             __iter__ = __len__ = values = None
 

@@ -4,7 +4,6 @@
 
 import os
 import sys
-import warnings
 from collections import OrderedDict
 
 from hypothesis import given, settings
@@ -58,12 +57,6 @@ class TestKeyRules(TestCase):
         self.assertEqual(strip(".".join(parts)), ".".join(kept))
         self.assertEqual(clean_names(nn.PReLU(), [".".join(parts)]), [".".join(kept)])
 
-    def test_names_that_are_left_alone(self):
-        state = {7: 1, "a._orig_mod.w": 2}
-        self.assertEqual(respell_state_dict(nn.PReLU(), state), {7: 1, "a.w": 2})
-        state = nn.PReLU().state_dict()
-        self.assertIs(respell_state_dict(nn.PReLU(), state), state)
-
     @parametrize("on_model", [0, 1, 2])
     @parametrize("on_child", [0, 1])
     def test_real_child(self, on_model, on_child):
@@ -111,35 +104,6 @@ class TestKeyRules(TestCase):
         clean = respell_state_dict(nn.PReLU(), state)
         self.assertEqual((clean, clean._metadata), (state, {"": {"version": 3}}))
         self.assertEqual(len(state._metadata), 2)
-
-    def test_two_spellings_of_the_same_value(self):
-        weight = nn.Parameter(torch.tensor([1, torch.nan]))
-        meta, opaque = weight.to("meta"), object()
-        for a, b in (
-            (weight, weight.detach()),
-            (weight.detach(), weight.detach().clone()),
-            (meta, meta.detach()),
-            ({"step": 1.5}, {"step": 1.5}),
-            ("ab", "a" + chr(98)),
-            (opaque, opaque),
-        ):
-            with warnings.catch_warnings():
-                warnings.simplefilter("error")
-                clean = respell_state_dict(nn.PReLU(), {"w": a, "_orig_mod.w": b})
-            self.assertIs(clean["w"], b)
-
-    def test_two_spellings_of_different_values(self):
-        later = torch.ones(1)
-        for other in (later + 1e-6, later.to("meta"), later.to_sparse(), None, "a"):
-            state = {"w": other, "_orig_mod.w": later, "v": 1, "_orig_mod.v": 2}
-            with warnings.catch_warnings(record=True) as caught:
-                warnings.simplefilter("always")
-                self.assertIs(respell_state_dict(nn.PReLU(), state)["w"], later)
-            (warning,) = caught
-            self.assertExpectedInline(
-                str(warning.message),
-                """state_dict has different values for "w" and "_orig_mod.w", two spellings of one key. Of each such pair, the later entry is loaded.""",
-            )
 
 
 @in_load_mode

@@ -34,7 +34,7 @@ from clean_keys_models import (
 
 LOG = _old_key_notices.log
 OLD = {"blocks.0._orig_mod.fc.bias": torch.ones(4)}
-# What PEFT hands over, when it could not match an old adapter to the model.
+# What a library hands over, when it could not match old keys to the model.
 UNFIT = {"blocks.0._orig_mod.fc.lora.weight": torch.ones(4)}
 
 

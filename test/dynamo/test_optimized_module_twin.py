@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 
 import torch
 from torch import nn
+from torch.nn._loading import respell_state_dict
 from torch.nn.utils._named_member_accessor import NamedMemberAccessor
 from torch.testing._internal.common_utils import (
     instantiate_parametrized_tests,
@@ -140,6 +141,43 @@ class TestCleanKeys(CleanKeysTestCase):
         model.load_state_dict(twin.state_dict())
         self.assertSameState(model.state_dict(), twin.state_dict())
         self.assertEqual(output(model), output(twin))
+
+
+class TestRespelling(CleanKeysTestCase):
+    def test_names_that_are_left_alone(self):
+        state = {7: 1, "a._orig_mod.w": 2}
+        self.assertEqual(respell_state_dict(nn.PReLU(), state), {7: 1, "a.w": 2})
+        state = nn.PReLU().state_dict()
+        self.assertIs(respell_state_dict(nn.PReLU(), state), state)
+
+    def test_two_spellings_of_the_same_value(self):
+        weight = nn.Parameter(torch.tensor([1, torch.nan]))
+        meta, opaque = weight.to("meta"), object()
+        for a, b in (
+            (weight, weight.detach()),
+            (weight.detach(), weight.detach().clone()),
+            (meta, meta.detach()),
+            ({"step": 1.5}, {"step": 1.5}),
+            ("ab", "a" + chr(98)),
+            (opaque, opaque),
+        ):
+            with warnings.catch_warnings():
+                warnings.simplefilter("error")
+                clean = respell_state_dict(nn.PReLU(), {"w": a, "_orig_mod.w": b})
+            self.assertIs(clean["w"], b)
+
+    def test_two_spellings_of_different_values(self):
+        later = torch.ones(1)
+        for other in (later + 1e-6, later.to("meta"), later.to_sparse(), None, "a"):
+            state = {"w": other, "_orig_mod.w": later, "v": 1, "_orig_mod.v": 2}
+            with warnings.catch_warnings(record=True) as caught:
+                warnings.simplefilter("always")
+                self.assertIs(respell_state_dict(nn.PReLU(), state)["w"], later)
+            (warning,) = caught
+            self.assertExpectedInline(
+                str(warning.message),
+                """state_dict has different values for "w" and "_orig_mod.w", two spellings of one key. Of each such pair, the later entry is loaded.""",
+            )
 
 
 def optimizer_state(layout):

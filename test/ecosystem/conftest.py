@@ -7,6 +7,7 @@ LIBRARIES = [
     "accelerate",
     "deepspeed",
     "diffusers",
+    "dill",
     "lightning",
     "peft",
     "tensordict",

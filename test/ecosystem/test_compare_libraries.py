@@ -29,8 +29,10 @@ def compare(tmp_path, monkeypatch, capsys):
 
 def test_trainer(compare, tmp_path):
     code, text = compare("""
-        from tiny_models import *
-        train(compile_as(lora(1), "blocks"), "out", weight_decay=0.1)
+        from tiny_models import compile_as, lora, trainer
+        runner = trainer(compile_as(lora(1), "blocks"), "out", weight_decay=0.1)
+        runner.save_model("out/checkpoint-0")
+        runner.train()
     """)
     assert code == 0 and "Same: up to its first optimizer step, with 29 param" in text
     assert not list(tmp_path.glob("out/checkpoint-*"))
@@ -85,5 +87,5 @@ def test_timm(compare):
         model(torch.rand(2, 3, 8, 8)).sum().backward()
         optimizer.step()
     """)
-    assert code == 1 and "TORCH_COMPILE_CLEAN_KEYS=0" in text
+    assert code == 1 and "TORCH_COMPILE_CLEAN_KEYS=load" in text
     assert "2 parameters have other optimizer options, such as cls_token" in text

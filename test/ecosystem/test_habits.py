@@ -1,5 +1,6 @@
 """What training scripts do with keys and names."""
 
+import dill
 import pytest
 from tiny_models import llama, same
 
@@ -85,3 +86,8 @@ def test_going_through_orig_mod():
     model._orig_mod.load_state_dict(llama(0, "root").state_dict())
     eager.load_state_dict(model._orig_mod.state_dict())
     assert same(model, llama(0)) and same(eager, llama(0))
+
+
+def test_dill_takes_the_overlay_for_a_library():
+    function = dill.loads(dill.dumps(lambda x: torch.tensor(x), recurse=True))
+    assert function(2) == 2 and len(dill.dumps(torch)) < 100

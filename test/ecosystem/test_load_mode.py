@@ -50,7 +50,7 @@ def own_reader(folder):
 
 
 def adapter(folder):
-    base = llama(0, "root", tied=False)
+    base = llama(0, "blocks", tied=False)
     return logits(peft.PeftModel.from_pretrained(base, folder)), adapter_logits(folder)
 
 
@@ -69,13 +69,13 @@ def pretrained(folder):
     ("kind", "read"),
     [
         ("torch", own_reader),
-        ("peft-all", adapter),
+        ("peft", adapter),
         ("accelerate", device_map),
         ("transformers", pretrained),
     ],
 )
 def test_code_that_reads_an_old_checkpoint_by_itself(kind, read, tmp_path):
-    saved = stock().run(write, kind, "root", tmp_path)
+    saved = stock().run(write, kind, "blocks" if kind == "peft" else "root", tmp_path)
     found = load_mode().run(read, tmp_path)
     assert_close(found, stock().run(read, tmp_path))
     assert_close(found[0] if isinstance(found, tuple) else found, saved)
@@ -204,9 +204,9 @@ def trainer_losses(seed, layout, steps, folder):
     runner = trainer(llama(seed, layout, tied=False), folder, **options)
     runner.args.max_steps, runner.args.save_steps = steps, 1
     earlier = folder / f"checkpoint-{steps - 1}"
-    runner.train(str(earlier) if earlier.exists() else None)
+    runner.train(resume := str(earlier) if earlier.exists() else None)
     losses = [entry["loss"] for entry in runner.state.log_history if "loss" in entry]
-    return losses[-1:] if earlier.exists() else losses
+    return losses[-1:] if resume else losses
 
 
 @pytest.mark.parametrize("run", [lightning_losses, trainer_losses])

@@ -8,7 +8,14 @@ import lightning
 import peft
 import pytest
 from lightning.pytorch.callbacks import BaseFinetuning
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
 from tiny_models import adapter_logits, fit, llama, logits, same, train
+from torchao.prototype.safetensors.safetensors_support import (
+    flatten_tensor_state_dict,
+    unflatten_tensor_state_dict,
+)
+from torchao.quantization import Int8WeightOnlyConfig, quantize_
 from transformers.trainer_utils import rotate_checkpoints
 
 import torch
@@ -143,3 +150,21 @@ def test_lightning_still_resumes_from_its_last_checkpoint(tmp_path):
     assert newest.name == "last-step=10.ckpt"
     resumed = keep_every_epoch(1, "eager", 10, tmp_path, "last")
     assert same(resumed, fit(0, "eager", 10)) and len(list(tmp_path.iterdir())) == 10
+
+
+def write_quantized(path):
+    model = torch.compile(torch.nn.Sequential(torch.nn.Linear(32, 32)), backend="eager")
+    quantize_(model, Int8WeightOnlyConfig(version=2))
+    tensors, metadata = flatten_tensor_state_dict(model.state_dict())
+    save_file(tensors, path, metadata)
+    return model._orig_mod[0].weight.dequantize()
+
+
+def test_torchao(tmp_path, capsys):
+    expected = stock().run(write_quantized, path := tmp_path / "model.safetensors")
+    migrate(tmp_path)
+    assert "notice" not in capsys.readouterr().out
+    with safe_open(path, "pt") as file:
+        state, _ = unflatten_tensor_state_dict(load_file(path), file.metadata())
+    assert set(state) == {"0.weight", "0.bias"}
+    assert_close(state["0.weight"].dequantize(), expected)

@@ -4,7 +4,7 @@ import accelerate
 import deepspeed_run
 import peft
 import pytest
-from lightning.pytorch.utilities.model_helpers import remove_module_hooks
+from lightning.pytorch.strategies.deepspeed import remove_module_hooks
 from peft.optimizers import create_loraplus_optimizer
 from tensordict import TensorDict
 from tiny_models import (
@@ -194,9 +194,8 @@ def test_peft_attention_that_is_merged():
 def test_lightning_removes_hooks():
     model = nn.Sequential(compiled(nn.Identity()))
     model[0].register_forward_hook(lambda *args: args[2] + 1)
-    with remove_module_hooks(model):
-        assert model(torch.zeros(())) == 0
-    assert model(torch.zeros(())) == 1
+    remove_module_hooks(model)
+    assert model(torch.zeros(())) == 0
 
 
 def test_trainer_reads_the_signature(tmp_path):

@@ -1,3 +1,5 @@
+"""The verdicts of `compare`. Each run starts Python again, so cases share scripts."""
+
 import re
 import sys
 import textwrap
@@ -19,8 +21,11 @@ def build():
 
 model = build()
 x = torch.rand(3, 4) + random.random() + numpy.random.rand()
-with open("runs", "a") as file:
-    file.write("x")
+"""
+# Without a wrapper or an optimizer, Dynamo is not imported, which saves seconds.
+EAGER = """
+import os, torch
+model, x = torch.nn.Linear(4, 4), torch.ones(4)
 """
 TRAIN = """
 optimizer = globals().get("optimizer") or torch.optim.Adam(model.parameters())
@@ -30,6 +35,13 @@ try:
 finally:
     torch.save(model.state_dict(), "saved.pt")
 """
+TORCHRUN = [
+    "-m",
+    "torch.distributed.run",
+    "--standalone",
+    "--local-addr=127.0.0.1",
+    "--nproc-per-node=2",
+]
 
 
 @pytest.fixture
@@ -39,8 +51,7 @@ def compare(cli, tmp_path, monkeypatch):
     def run(*parts, launcher=()):
         (tmp_path / "train.py").write_text("".join(map(textwrap.dedent, parts)))
         code, text = cli("compare", "--", sys.executable, *launcher, "train.py")
-        runs = tmp_path / "runs"
-        return code, text, len(runs.read_text()) if runs.exists() else 0
+        return code, text, text.count("Running with")
 
     return run
 
@@ -60,77 +71,37 @@ def write_old_run(folder):
 
 def test_same_and_nothing_is_saved(compare, tmp_path):
     stock().run(write_old_run, tmp_path)
+    for name in ("ckpt.pt", "open.pt", "m.safetensors", "dcp/.metadata", "log.txt"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text("precious")
+    before = snapshot(tmp_path)
     resume = """
     from torch.distributed.checkpoint.state_dict import get_state_dict
+    print("started", file=open("log.txt", "w"))
     model.load_state_dict(torch.load("old.pt")["model"])
     optimizer = torch.optim.Adam(model.named_parameters())
     get_state_dict(model, optimizer)  # It takes a step, to create the state.
     open("went on", "w").close()
     """
-    code, text, runs = compare(MODEL, resume, TRAIN)
-    assert (code, runs) == (0, 2)
-    assert "Same: up to its first optimizer step, with 6 parameters" in text
-    assert set(snapshot(tmp_path)) == {"old.pt", "runs", "train.py", "went on"}
-
-
-def test_each_kind_of_difference(compare, tmp_path):
-    stock().run(write_old_run, tmp_path)
-    by_name = """
-    old = torch.load("old.pt")
-    kept = {k: v for k, v in old["model"].items() if k in model.state_dict()}
-    model.load_state_dict(kept, strict=False)
-    groups = []
-    for name, p in model.named_parameters():
-        p.requires_grad_(name != "1._orig_mod.bias")
-        decay = 0.1 * name.startswith("0._orig_mod.1")
-        groups.append({"params": p, "weight_decay": decay})
-    optimizer = torch.optim.Adam(groups)
-    for name, p in model.named_parameters():
-        optimizer.state[p] = old["moments"].get(name, {})
+    save = """
+    import safetensors.torch, torch.distributed.checkpoint as dcp
+    state = model.state_dict()
+    for name in ("ckpt.pt", "new.pt", "ckpt.tmp"):
+        torch.save({"model": state}, name)
+    os.replace("ckpt.tmp", "old.pt")
+    with open("open.pt", "wb") as file:
+        torch.save(state, file)
+    os.makedirs("out/step-0")
+    for name in ("m.safetensors", "out/step-0/m.safetensors"):
+        safetensors.torch.save_file(state, name)
+        model.load_state_dict(safetensors.torch.load_file(name))
+    for name in ("dcp", "new-dcp"):
+        dcp.save({"model": model}, checkpoint_id=name)
+        dcp.load({"model": model}, checkpoint_id=name)
+    model.load_state_dict(torch.load("new.pt", mmap=True)["model"])
+    open("latest", "w").write("step-0")
     """
-    code, text, runs = compare(MODEL, by_name, TRAIN)
-    assert (code, runs) == (1, 3)
-    for line in (
-        "6 parameters have other values, such as 0.0.weight, 0.0.bias, 0.1.weight\n",
-        "3 buffers have other values, such as 0.1.running_mean",
-        "1 parameter has another requires_grad, such as 1.bias\n",
-        "2 parameters have other optimizer options, such as 0.1.weight "
-        "(weight_decay was 0.1, is 0.0)",
-        "6 parameters have other optimizer state",
-        "6 parameters have other gradients",
-        "torch-passthrough migrate",
-    ):
-        assert line in text
-
-
-def test_script_without_an_optimizer(compare):
-    script = """
-    def main():
-        net = build()
-        for module in net.modules():
-            if type(module) is nn.Linear:
-                nn.init.zeros_(module.bias)
-        net(x)
-    del model
-    main()
-    """
-    code, text, _ = compare(MODEL, script)
-    assert code == 1 and "1 parameter has other values, such as 1.bias\n" in text
-    assert "1 module call has other outputs, such as Sequential (call 1)" in text
-
-
-def test_model_that_is_not_called_yet(compare):
-    script = """
-    average = copy.deepcopy(model)
-    for name, p in average.named_parameters():
-        p.data.mul_(name == "1._orig_mod.bias")
-    """
-    code, text, _ = compare(MODEL, script, TRAIN)
-    assert code == 1 and "such as 1.bias in Sequential number 2\n" in text
-
-
-def test_tensors_of_every_kind(compare):
-    script = """
+    odd_tensors = """
     class Odd(nn.Module):
         def __init__(self):
             super().__init__()
@@ -144,32 +115,142 @@ def test_tensors_of_every_kind(compare):
 
     odd = torch.compile(Odd())
     odd(torch.arange(3))["out"].sum().backward()
+    with torch._subclasses.FakeTensorMode():
+        fake = nn.Linear(4, 4)
+        fake(torch.rand(4))
+    if hasattr(torch.jit, "trace"):
+        torch.jit.trace(nn.Sequential(nn.Tanh()), x).save("ckpt.pt")
+    """
+    code, text, runs = compare(MODEL, resume, save, odd_tensors, TRAIN)
+    assert (code, runs) == (0, 2), text
+    assert "Same: up to its first optimizer step, with 13 parameters" in text
+    assert "Saved tensors: 90" in text and "Nothing was compiled" not in text
+    assert text.index("experiment trackers") < text.index("Running")
+    after = snapshot(tmp_path)
+    assert after.pop("went on") and after.pop("train.py") and after == before
+    assert [path.name for path in tmp_path.iterdir() if path.is_dir()] == ["dcp"]
+
+
+def test_optimizer_of_its_own_kind_and_nothing_compiled(compare, tmp_path):
+    (tmp_path / "ckpt.pt").write_text("precious")
+    script = """
+    while True:
+        model(x).sum().backward()
+        model.bias.data -= model.bias.grad
+        torch.save(model.state_dict(), "ckpt.pt")
+    """
+    code, text, _ = compare(EAGER, script)
+    assert code == 0 and "Same: up to its first save after a backward pass" in text
+    assert "Nothing was compiled" in text
+    assert (tmp_path / "ckpt.pt").read_text() == "precious"
+
+
+def test_each_kind_of_difference(compare, tmp_path):
+    stock().run(write_old_run, tmp_path)
+    by_name = """
+    torch.optim.SGD(model.parameters()).step()  # As for a scheduler.
+    old = torch.load("old.pt")
+    kept = {k: v for k, v in old["model"].items() if k in model.state_dict()}
+    model.load_state_dict(kept, strict=False)
+    groups = []
+    for name, p in model.named_parameters():
+        p.requires_grad_(name != "1._orig_mod.bias")
+        decay = 0.1 * name.startswith("0._orig_mod.1")
+        groups.append({"params": p, "weight_decay": decay})
+    optimizer = torch.optim.Adam(groups)
+    for name, p in model.named_parameters():
+        optimizer.state[p] = old["moments"].get(name, {})
+    average = nn.Sequential(torch.compile(nn.Identity()), torch.compile(nn.PReLU()))
+    average = copy.deepcopy(average)
+    for name, p in average.named_parameters():
+        p.data.mul_(name == "1._orig_mod.weight")
+    wrapper = torch.compile(module := nn.Softmax(0))
+    (wrapper if wrapper != module else module)(x)
+    state = torch.compile(nn.Embedding(1, 1)).state_dict()
+    torch.save({k[10:]: v for k, v in state.items()}, "a.pt")
+    """
+    code, text, runs = compare(MODEL, by_name, TRAIN)
+    assert (code, runs) == (1, 3)
+    for line in (
+        "7 parameters have other values, such as 0.0.weight in Sequential, 0.0.bias",
+        "3 buffers have other values, such as 0.1.running_mean",
+        "1 parameter has another requires_grad, such as 1.bias in Sequential\n",
+        "2 parameters have other optimizer options, such as 0.1.weight in Sequential "
+        "(weight_decay was 0.1, is 0.0)",
+        "6 parameters have other optimizer state",
+        "6 parameters have other gradients",
+        "number of compiled calls, such as Softmax (only without the patch)",
+        "2 saved tensors have another name or value, such as save 1 ['weight']",
+        "torch-passthrough migrate",
+        "change nothing else, set TORCH_COMPILE_CLEAN_KEYS=load",
+    ):
+        assert line in text
+
+
+def test_models_that_are_gone_by_the_end(compare, tmp_path):
+    stock().run(write_old_run, tmp_path)
+    script = """
+    def resume(net):
+        old = torch.load("old.pt")["model"]
+        kept = {k: v for k, v in old.items() if k in net.state_dict()}
+        net.load_state_dict(kept, strict=False)
+
+    def main():
+        resume(build())
+        net = nn.Sequential(nn.Tanh(), torch.compile(nn.PReLU()))
+        for module in net.modules():
+            if type(module) is nn.PReLU:
+                nn.init.zeros_(module.weight)
+        net(-x)
+
+    del model
+    import multiprocessing
+    worker = multiprocessing.get_context("fork").Process(target=lambda: resume(build()))
+    worker.start()
+    worker.join()
+    main()
     """
     code, text, _ = compare(MODEL, script)
-    assert code == 0 and "Same: up to its end, with 11 parameters" in text
+    assert code == 1 and "7 parameters have other values" in text
+    assert "1 module call has other outputs, such as Sequential (call 1)" in text
+    assert "6 parameters have other values, such as 0.0.weight, 0.0.bias" in text
 
 
-def test_fails_only_with_the_patch(compare):
-    code, text, runs = compare(MODEL, 'model.state_dict()["1._orig_mod.bias"]', TRAIN)
-    assert (code, runs) == (1, 2)
-    assert (
-        "fails only with the patch" in text and "KeyError: '1._orig_mod.bias'" in text
-    )
+def test_skipped_weights_beside_noisy_gradients(compare):
+    script = """
+    if "_orig_mod.bias" in torch.compiler.disable(model).state_dict():
+        torch.nn.init.zeros_(model.bias)
+    (model(x) * os.getpid()).sum().backward()
+    """
+    code, text, _ = compare(EAGER, script)
+    assert code == 1 and "1 parameter has other values, such as bias" in text
+    assert "gradients" not in text
+
+
+@pytest.mark.parametrize(
+    ("strict", "cause"), [(True, "Missing key"), (False, "1 keys, such as bias, are")]
+)
+def test_patch_cures_it(compare, strict, cause):
+    state = '{"weight": torch.eye(4), "_orig_mod.bias": x}'
+    code, text, runs = compare(EAGER, f"model.load_state_dict({state}, {strict})")
+    assert (code, runs) == (1, 3) and "Different: the patch cures" in text
+    assert cause in text and "migrate" not in text
 
 
 @pytest.mark.parametrize(
     ("parts", "why", "expected_runs"),
     [
-        (["print(1)"], "no model was seen", 0),
-        ([MODEL, "1 / 0"], "without the patch too.*ZeroDivisionError", 1),
-        ([MODEL, "x += os.getpid()", TRAIN], "also differ.*other gradients", 3),
+        (["print(1)"], "no model was seen", 1),
+        (["1 / 0"], "without the patch too.*ZeroDivisionError", 2),
+        ([EAGER, "model(x * os.getpid())"], "also differ.*other outputs", 3),
+        (["import os; os.mkdir('lock')", EAGER], "not the patch's fault.*Exists", 3),
         (
-            ["import os; os.environ['TORCH_COMPILE_CLEAN_KEYS'] = '1'", MODEL],
+            ["import os; os.environ['TORCH_COMPILE_CLEAN_KEYS'] = '1'", EAGER],
             "be switched",
             1,
         ),
     ],
-    ids=["no model", "fails", "chance", "switch"],
+    ids=["no model", "fails", "chance", "lock", "switch"],
 )
 def test_cannot_tell(compare, parts, why, expected_runs):
     code, text, runs = compare(*parts)
@@ -184,12 +265,17 @@ def test_command_that_cannot_start(cli):
 
 def test_users_sitecustomize_still_runs(compare, tmp_path, monkeypatch):
     (tmp_path / "site").mkdir()
-    (tmp_path / "site/sitecustomize.py").write_text("open('runs', 'a').write('x')")
+    (tmp_path / "site/sitecustomize.py").write_text(
+        "import os; 'TORCH_PASSTHROUGH_OBSERVE' in os.environ and open('runs', 'w')"
+    )
     monkeypatch.setenv("PYTHONPATH", str(tmp_path / "site"))
-    assert compare("pass")[2] == 1
+    compare("pass")
+    assert (tmp_path / "runs").exists()
 
 
-def test_install_that_apply_has_patched(compare, cli, tmp_path, monkeypatch):
+def test_failure_on_an_install_that_apply_has_patched(
+    compare, cli, tmp_path, monkeypatch
+):
     files = {name: STOCK.stock(name) for name in STOCK.patch.names}
     monkeypatch.setenv("TORCH_PASSTHROUGH_CACHE", str(tmp_path / "cache"))
     install = overlay.ensure(STOCK, files)
@@ -198,8 +284,10 @@ def test_install_that_apply_has_patched(compare, cli, tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(install))
     monkeypatch.setattr(tree, "imported_root", lambda: install)
     check = f"assert torch.__file__.startswith('{install}')\n"
-    code, text, _ = compare(MODEL, check, "model.state_dict()['1._orig_mod.bias']")
-    assert code == 1 and "KeyError" in text
+    check += "assert model.load_state_dict({'_orig_mod.bias': x}, False)[1], 'taken'"
+    code, text, runs = compare(EAGER, check)
+    assert (code, runs) == (1, 3)
+    assert "fails only with the patch" in text and "AssertionError: taken" in text
 
 
 def test_each_rank_under_torchrun(compare, tmp_path):
@@ -212,16 +300,14 @@ def test_each_rank_under_torchrun(compare, tmp_path):
             for name, p in model.named_parameters()
         ])
     """
-    launcher = [
-        "-m",
-        "torch.distributed.run",
-        "--standalone",
-        "--local-addr=127.0.0.1",
-        "--nproc-per-node=2",
-    ]
-    code, text, runs = compare(MODEL, script, TRAIN, launcher=launcher)
-    assert (code, runs) == (1, 6) and "rank 0" not in text
+    code, text, runs = compare(MODEL, script, TRAIN, launcher=TORCHRUN)
+    assert (code, runs) == (1, 3) and "rank 0" not in text
     assert (
         "rank 1: 1 parameter has other optimizer options, such as module.1.bias" in text
     )
     assert not (tmp_path / "saved.pt").exists()
+
+
+def test_error_under_torchrun(compare):
+    code, text, _ = compare("{}['the key']", launcher=TORCHRUN)
+    assert code == 2 and "KeyError: 'the key'" in text and "elastic" not in text

@@ -2,9 +2,11 @@
 
 import json
 import os
+import re
 import shutil
 import sys
 from collections import Counter
+from pathlib import Path
 
 import pytest
 from tool_helpers import REPO, snapshot, spawn, STOCK
@@ -18,13 +20,15 @@ IDENTITY = {
 # `nox -s series` runs every exported test after each commit. Here, each runs one.
 EVERY_TEST = bool(os.environ.get("SERIES_TESTS"))
 SAMPLES = [
+    "either_spelling.py::TestEitherSpelling",
+    "either_spelling.py::TestInOneProcess::test_rekey",
     "key_rules.py::TestKeyRules",
     "hooks.py::TestOverrides",
-    "checkpoint_keys.py::TestLoadPlan::test_exact_key_wins",
     "notices.py::TestTorchLoad",
     "warning.py::TestWarningPeriod::test_warns_once",
     "state_dict.py::TestStateDict::test_keys",
 ]
+OUTSIDE = r"passthrough|peft|deepspeed|diffusers|lightning|accelerate|timm|tensordict"
 SPELLS_OLD_NAMES = "test/inductor/test_group_batch_fusion.py"
 
 
@@ -67,7 +71,7 @@ def checkout(tmp_path):
     return root
 
 
-def test_series(checkout, tmp_path):
+def test_series(checkout, tmp_path, cli):
     patches = export(checkout, tmp_path / "series").stdout.split()
     assert len(patches) == len(SAMPLES) and not git(checkout, "status", "--porcelain")
 
@@ -77,20 +81,27 @@ def test_series(checkout, tmp_path):
         assert result.returncode == 0, result.stdout + result.stderr
         return result.stdout
 
-    for patch, sample in zip(patches, SAMPLES):
+    for number, (patch, sample) in enumerate(zip(patches, SAMPLES), 1):
         assert "_orig_mod." in (checkout / SPELLS_OLD_NAMES).read_text()
         git(checkout, "am", "--whitespace=error", patch)
-        is_on = b'KEYS") or "1"' in (checkout / "torch/nn/_clean_keys.py").read_bytes()
-        assert is_on == (patch == patches[-1])
+        added = re.findall(r"^[+\w].*", Path(patch).read_text(), re.M)
+        assert not re.findall(OUTSIDE, "\n".join(added), re.I)
+        code, status = cli("status", "--target", checkout)
+        assert code == (number <= 3) and "half" not in status
+        assert f"switch:   {'on' if patch == patches[-1] else 'load'}" in status
+        assert (checkout / "torch/nn/_module_proxy.py").exists() == (number > 3)
         changed = git(
             checkout, "diff", "--name-only", "--diff-filter=d", "HEAD~"
         ).split()
         suffix, _, test = sample.partition("::")
         (file,) = (n for n in changed if n.startswith("test/") and n.endswith(suffix))
-        tests = ["test"] if EVERY_TEST else [f"{file}::{test}"]
-        summary = python("-m", "pytest", "-q", *tests).splitlines()[-1]
-        assert " passed" in summary
-        print(summary)
+        # Each file chooses its mode as it is imported, so it needs its own process.
+        every = list(checkout.glob("test/d*/**/test_*.py"))
+        for tests in every if EVERY_TEST else [f"{file}::{test}"]:
+            mode = {"TORCH_COMPILE_CLEAN_KEYS": "load"} if number <= 2 else {}
+            summary = python("-m", "pytest", "-q", tests, **mode).splitlines()[-1]
+            assert " passed" in summary
+            print(number, Path(tests).name, summary)
         ours = [name for name in changed if name not in STOCK.patch.hunks]
         config = ["--config", REPO / "tools/dev/upstream_ruff.toml", "--no-cache"]
         python("-m", "ruff", "check", *config, *ours)
@@ -101,6 +112,7 @@ def test_series(checkout, tmp_path):
     python(file, "TestStateDict.test_keys", CI="true")
     assert list(checkout.glob("**/test-reports/**/*.xml"))
     for name, content in STOCK.patch.render(STOCK.stock).items():
+        content = re.sub(rb"_CONVERT \+= .*migrate.*\n", b"", content)
         assert (checkout / name).read_bytes() == content
     for name in ("test/dynamo", "test/distributed"):
         for path in (REPO / name).rglob("*.py"):

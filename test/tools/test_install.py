@@ -1,10 +1,13 @@
 import errno
+import importlib.util
 import itertools
 import json
+import marshal
 import os
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from tool_helpers import (
@@ -90,10 +93,11 @@ def test_hard_links_and_bytecode(site, on_site, tmp_path):
     for command in ("apply", "revert"):
         subprocess.run([sys.executable, "-m", "compileall", "-q", site], check=True)
         on_site(command)
-        assert {p.name.split(".")[0] for p in site.rglob("*.pyc")} == {
-            "__init__",
-            "version",
-        }
+        for path in site.rglob("*.py"):
+            cached = Path(importlib.util.cache_from_source(path)).read_bytes()
+            code = compile(path.read_bytes(), "", "exec")
+            assert marshal.loads(cached[16:]).co_names == code.co_names
+        assert len(list(site.rglob("*.pyc"))) == len(list(site.rglob("*.py")))
     assert (tmp_path / "uv-cache").read_bytes() == before
 
 
@@ -144,6 +148,8 @@ def test_revert_after_torch_was_uninstalled(site, on_site):
 
 @pytest.mark.parametrize("command", ["apply", "revert", "upgrade"])
 def test_kill_at_any_step(site, tmp_path, cli, monkeypatch, command):
+    # It comes after the last step, and would take most of the time.
+    monkeypatch.setattr(install, "_write_bytecode", lambda *args: None)
     stock = apply_earlier_release(site, monkeypatch)
     cli("apply", "--target", done := shutil.copytree(site, tmp_path / "done"))
     if command != "upgrade":

@@ -1,6 +1,7 @@
 import importlib
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import venv
@@ -46,7 +47,7 @@ def test_install_is_untouched(site, env):
     env["PYTHONDONTWRITEBYTECODE"] = ""
     assert spawn("run", sys.executable, "-c", code, env=env).returncode == 0
     assert snapshot(site) == before
-    assert b"_clean_keys" in (where(env) / "torch/nn/modules/module.py").read_bytes()
+    assert b"respell_state_dict" in (where(env) / "torch/nn/modules/module.py").read_bytes()
 
 
 def test_arguments_input_and_signals_pass_through(env):
@@ -121,6 +122,28 @@ def test_child_in_another_environment_is_told(other_environment, has_torch):
     assert (str(packages) in notice) == has_torch
 
 
+def test_child_is_told_that_torch_was_upgraded(site, env):
+    (site / "torch/__init__.py").write_text("import os\nimport torch.version\n")
+    upgrade = f"echo 'raise SystemExit(3)' > {site}/torch/version.py"
+    child = f"{sys.executable} -c 'import torch'"
+    result = spawn("run", "--", "sh", "-c", f"{child} && {upgrade}; {child}", env=env)
+    assert result.returncode == 3 and result.stderr.count("mix of two versions") == 1
+
+
+def test_windows_finds_the_program_and_leaves_ctrl_c_to_it(cli, monkeypatch):
+    calls = []
+    monkeypatch.setenv("PYTHONPATH", os.environ["PYTHONPATH"])
+    monkeypatch.setattr(overlay, "for_installed_torch", lambda root: None)
+    monkeypatch.setattr(shutil, "which", lambda name: sys.executable)
+    monkeypatch.setattr(signal, "signal", lambda *args: calls.append(args))
+    monkeypatch.setattr(subprocess, "call", lambda words: calls.append(words) or 5)
+    monkeypatch.setattr(sys, "platform", "win32")
+    assert cli("run", "--", "python", "train.py")[0] == 5
+    (number, handler), words = calls
+    assert number == signal.SIGINT and handler(number, None) is None
+    assert words == [sys.executable, "train.py"]
+
+
 def test_killed_build_is_cleared_away(env):
     code = (
         "import os, py_compile, torch_passthrough;"
@@ -133,7 +156,7 @@ def test_killed_build_is_cleared_away(env):
     (cache / "tmpabcd1234/new/torch").mkdir(parents=True)
     (cache / "tmpnot_ours").mkdir()
     folder = where(env)
-    assert set(cache.iterdir()) == {folder, cache / "tmpnot_ours"}
+    assert set(cache.iterdir()) == {folder.parent, cache / "tmpnot_ours"}
 
 
 @pytest.mark.parametrize("name", ["install", "overlay", "patch", "record", "tree"])
@@ -172,7 +195,7 @@ def test_damaged_cache_is_rebuilt(env, name):
 def test_ranks_that_start_at_once(env):
     with ThreadPoolExecutor(8) as pool:
         folders = set(pool.map(where, [env] * 8))
-    assert list(env["TORCH_PASSTHROUGH_CACHE"].iterdir()) == list(folders)
+    assert list(env["TORCH_PASSTHROUGH_CACHE"].iterdir()) == [f.parent for f in folders]
 
 
 def test_run_inside_run(env):
@@ -210,7 +233,7 @@ def test_patched_files_get_bytecode_of_their_own(site, env):
     linked = {p.name.split(".")[0] for p in folder.rglob("*.pyc") if p.is_symlink()}
     assert linked == {"__init__", "version"}
     (cached,) = folder.glob("torch/nn/modules/__pycache__/module.*.pyc")
-    assert b"_clean_keys" in cached.read_bytes()
+    assert b"respell_state_dict" in cached.read_bytes()
     assert snapshot(site) == before
 
 
@@ -292,5 +315,5 @@ def test_example():
     result = spawn(
         "run", "--", sys.executable, REPO / "examples/round_trip.py", env=env
     )
-    assert result.stdout.count("outputs match") == 4, result.stderr
+    assert result.stdout.count("outputs match") == 5, result.stderr
     assert "aot_eager" not in result.stdout or not shutil.which("g++")

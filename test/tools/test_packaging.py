@@ -106,3 +106,22 @@ def test_plain_python_keeps_the_fix_after_uninstall(sources, tmp_path):
         str(packages / "torch/__init__.py"),
         "weight",
     ]
+
+
+def test_uv_recipe(sources, site, tmp_path):
+    manual = (REPO / "docs/commands.md").read_text()
+    recipe = [line.split() for line in manual.splitlines() if line.startswith("uv ")]
+    (project := tmp_path / "project").mkdir()
+    shutil.copytree(sources["editable"][1], project / "vendor/torch-passthrough")
+    python = f"=={sys.version_info.major}.{sys.version_info.minor}.*"
+    (project / "pyproject.toml").write_text(
+        f'[project]\nname = "mine"\nversion = "1"\nrequires-python = "{python}"\n'
+    )
+    (project / "train.py").write_text("import torch; print(torch.__file__)")
+    uv = [sys.executable, "-m", "uv"]
+    call(*uv, *recipe[0][1:], "--python", sys.executable, cwd=project)
+    assert 'name = "transformers"\nversion' not in (project / "uv.lock").read_text()
+    (packages,) = project.glob(".venv/lib/*/site-packages")
+    shutil.move(site / "torch", packages / "torch")
+    torch = Path(call(*uv, *recipe[1][1:], cwd=project).strip()).parent
+    assert (torch / "nn/_clean_keys.py").exists()

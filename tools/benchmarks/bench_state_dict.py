@@ -119,7 +119,7 @@ def load_stripped(model: Any, old: dict[str, Any]) -> None:
 
 
 def against_twin(keys: int, rounds: int) -> Iterator[tuple[str, float, float]]:
-    for layout, limit, old_limit in (("root", 1.05, 1.15), ("blocks", 1.15, 1.25)):
+    for layout, limit, old_limit in (("root", 1.03, 1.15), ("blocks", 1.15, 1.25)):
         (model, twin), (source, _) = build(keys, layout), build(keys, layout)
         clean, old = source.state_dict(), old_checkpoint(source)
         gc.collect()
@@ -142,14 +142,46 @@ def against_twin(keys: int, rounds: int) -> Iterator[tuple[str, float, float]]:
         )
 
 
-def load_against_stock(keys: int, rounds: int) -> float:
-    """Run stock's method in this process, on the same model."""
+def stock_load() -> Any:
+    """Stock's load_state_dict, to run in this process on the same layers."""
     file = installed_root() / "torch/nn/modules/module.py"
     stock: dict[str, Any] = {"__name__": "stock", "__package__": "torch.nn.modules"}
     exec(compile(file.read_bytes(), file, "exec"), stock)
+    return stock["Module"].load_state_dict
+
+
+def load_against_stock(keys: int, rounds: int) -> float:
     model, state = build(keys)[0], build(keys)[0].state_dict()
-    theirs = timer(stock["Module"].load_state_dict, model, state)
+    theirs = timer(stock_load(), model, state)
     return ratio(timer(model.load_state_dict, state), theirs, rounds)
+
+
+def without_our_hooks(module: Any) -> Any:
+    """The same layers, in wrappers that are as stock torch makes them."""
+    import torch
+
+    if hasattr(module, "_orig_mod"):
+        wrapper: Any = torch.compile(module._orig_mod, backend="eager")
+        wrapper._load_state_dict_pre_hooks.clear()
+        return wrapper
+    return torch.nn.Sequential(*map(without_our_hooks, module))
+
+
+def in_load_mode(keys: int, rounds: int) -> Iterator[tuple[str, float, float]]:
+    """Each is compared with stock's load of a dict that fits."""
+    yield "no wrapper", load_against_stock(keys, rounds), 1.02
+    for layout in ("root", "blocks"):
+        model, twin = build(keys, layout)
+        old, clean = (source.state_dict() for source in build(keys, layout))
+        for case, target, reference, given, fitting, limit in (
+            ("dict that fits", model, without_our_hooks(model), old, old, 1.05),
+            ("clean keys", model, without_our_hooks(model), clean, old, 1.25),
+            ("old keys, eager model", twin, twin, old, clean, 1.25),
+        ):
+            gc.collect()
+            ours = timer(target.load_state_dict, given)
+            theirs = timer(stock_load(), reference, fitting)
+            yield f"{case}, {layout}", ratio(ours, theirs, rounds), limit
 
 
 def notice_cost(keys: int, rounds: int) -> Iterator[tuple[str, float]]:
@@ -163,18 +195,22 @@ def notice_cost(keys: int, rounds: int) -> Iterator[tuple[str, float]]:
     notices.log.setLevel(logging.ERROR)
     model = build(keys, "root")[0]
     clean, history = model.state_dict(), [i / 3 for i in range(100 * keys)]
+    floats = [i / 3 for i in range(2_000_000)]
     for case, value, zipped in (
         ("clean keys", clean, True),
         ("old keys", old_checkpoint(model), True),
         ("clean keys and floats", {**clean, "losses": history}, True),
         ("clean keys, pre-1.6", clean, False),
+        ("2M floats, old keys", {"losses": floats, "model": {"_orig_mod.w": 1}}, True),
+        ("2M floats, pre-1.6", floats, False),
     ):
         torch.save(value, file := io.BytesIO(), _use_new_zipfile_serialization=zipped)
 
-        def load(has_noticed: bool, file: io.BytesIO = file) -> None:
+        def load(has_noticed: bool, file: io.BytesIO = file, case: str = case) -> None:
             notices._has_noticed_file = has_noticed
             file.seek(0)
-            torch.load(file)
+            # The unpickler that is not safe is far faster, so the search shows more.
+            torch.load(file, weights_only="2M" not in case)
 
         yield case, ratio(timer(load, False), timer(load, True), rounds)
         gc.collect()
@@ -202,7 +238,14 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=60)
     parser.add_argument("--twin-only", action="store_true", help="skip stock torch")
     parser.add_argument("--serve", action="store_true", help=argparse.SUPPRESS)
+    parser.add_argument("--load-mode", action="store_true", help=argparse.SUPPRESS)
     args = parser.parse_args()
+    if args.load_mode:
+        gc.disable()
+        for keys in args.keys:
+            for case, value, limit in in_load_mode(keys, args.rounds):
+                report(f"mode load, {case}", keys, value, limit)
+        return
     if args.serve:
         serve(args.keys[0])
         return
@@ -218,10 +261,16 @@ def main() -> None:
     for keys in args.keys:
         for case, value, limit in against_twin(keys, args.rounds):
             report(case, keys, value, limit)
+    subprocess.run(
+        [sys.executable, *sys.argv, "--load-mode"],
+        env={**patched, "TORCH_COMPILE_CLEAN_KEYS": "load"},
+        check=True,
+    )
     if args.twin_only:
         return
     for case, value in notice_cost(args.keys[0], args.rounds):
-        report(f"torch.load notice, {case}", args.keys[0], value, 1.02)
+        limit = 1.1 if "2M" in case else 1.02
+        report(f"torch.load notice, {case}", args.keys[0], value, limit)
     for keys in args.keys:
         report("eager load / stock", keys, load_against_stock(keys, args.rounds), 1.02)
         value = forward_against_stock(patched, stock, keys, args.rounds)

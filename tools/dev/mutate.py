@@ -32,21 +32,38 @@ FLIPPED: dict[type[ast.cmpop], type[ast.cmpop]] = {
     ast.LtE: ast.Lt,
     ast.Gt: ast.GtE,
 }
-TWIN, HOOKS, PROXY, NOTICES, RULES = (
+TWIN, HOOKS, PROXY, STATE, NOTICES, RULES, EITHER = (
     f"test/dynamo/test_optimized_module_{subject}.py"
-    for subject in ("twin", "hooks", "proxy", "notices", "key_rules")
+    for subject in (
+        "twin",
+        "hooks",
+        "proxy",
+        "one_state",
+        "notices",
+        "key_rules",
+        "either_spelling",
+    )
 )
-KEYS = "test/distributed/checkpoint/test_compiled_checkpoint_keys.py"
-RANKS = "test/distributed/checkpoint/test_compiled_checkpoint.py"
-ALL_TESTS = [NOTICES, HOOKS, KEYS, RULES, TWIN, PROXY, "test/stock", RANKS]
+KEYS, RANKS, EITHER_ON_RANKS = (
+    f"test/distributed/checkpoint/test_{subject}.py"
+    for subject in (
+        "compiled_checkpoint_keys",
+        "compiled_checkpoint",
+        "either_spelling",
+    )
+)
+ALL_TESTS = [NOTICES, HOOKS, STATE, KEYS, RULES, EITHER, TWIN, PROXY]
+ALL_TESTS += ["test/tools/test_helpers.py", EITHER_ON_RANKS, "test/stock", RANKS]
 # For each part of the patch, the tests that are about it. They run first.
 OWN_TESTS = {
-    "distributed": [KEYS],
-    "_clean_keys": [RULES, TWIN],
-    "_wrapper": [HOOKS, TWIN],
-    "_proxy": [PROXY],
+    "distributed": [KEYS, f"{EITHER_ON_RANKS}::TestInOneProcess"],
+    "hooked_wrapper": [STATE, PROXY],
     "notices": [NOTICES],
-    "": [NOTICES, HOOKS, TWIN, PROXY],
+    "_keys": [RULES, EITHER, TWIN],
+    "_loading": [HOOKS, EITHER, TWIN],
+    "_wrapper": [HOOKS, TWIN],
+    "_proxy": [STATE, PROXY],
+    "": [NOTICES, HOOKS, STATE, TWIN, PROXY],
 }
 Outcome = Literal["killed", "timed out", "SURVIVED"]
 

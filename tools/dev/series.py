@@ -1,10 +1,11 @@
-"""The commits of the upstream series: what each says, and what its files hold."""
+"""What the files hold at each commit of the upstream series."""
 
 import fnmatch
 import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import NamedTuple
+
+from series_steps import Edit, FLIP, KEYS, NOT_UPSTREAM, OPT_IN, READERS, WARN
 
 from torch_passthrough.errors import PassthroughError
 from torch_passthrough.patching.patch import Patch
@@ -13,7 +14,6 @@ from torch_passthrough.patching.patch import Patch
 Files = Mapping[str, bytes]
 
 WARNING_PERIOD = Path(__file__).with_name("warning_period")
-SWITCH_FILE = "torch/nn/_clean_keys.py"
 DEFAULT = 'os.environ.get("TORCH_COMPILE_CLEAN_KEYS") or "{}"'
 # These build a compiled model's names from the eager one's. Not every tree has all.
 SPELL_OLD_NAMES = [
@@ -26,8 +26,8 @@ SPELL_OLD_NAMES = [
     )
 ]
 
-# While clean keys are opt-in, each test file has to opt in before torch is imported.
-OPT_IN = """\
+# While clean keys are opt-in, their tests have to opt in before torch is imported.
+OPT_IN_HEADER = """\
 import os
 import sys
 import unittest
@@ -42,115 +42,49 @@ if "TORCH_COMPILE_CLEAN_KEYS" not in os.environ:
 """
 
 
-class Idea(NamedTuple):
-    message: str
-    files: list[str]
-    """Patterns for the files that it adds or edits."""
-    calls: str | None = None
-    """In the files of earlier commits, the lines with this name wait for this one."""
+def _undone(files: Files, edits: list[Edit]) -> dict[str, bytes]:
+    result = dict(files)
+    for name, text, before in edits:
+        pattern = ".*?".join(map(re.escape, text.split("…")))
+        parts = re.split(pattern, result[name].decode(), flags=re.DOTALL)
+        if len(parts) != 2:
+            raise PassthroughError(
+                f"{name} has {text!r} {len(parts) - 1} times, and not once. Update "
+                "tools/dev/series_steps.py."
+            )
+        result[name] = before.join(parts).encode()
+    return result
 
 
-IDEAS = [
-    Idea(
-        """\
-Add the rules that turn "_orig_mod." keys into clean ones
-
-OptimizedModule puts "_orig_mod." into state_dict keys, so compiled and eager
-models cannot load each other's checkpoints, and with strict=False they silently
-load nothing. Earlier fixes were backed out because old checkpoints stopped
-loading, so this series starts with how to read those. See Note [Clean keys].
-
-Nothing calls the rules yet. TORCH_COMPILE_CLEAN_KEYS=1 will switch them on.
-""",
-        [SWITCH_FILE, "test/*_key_rules.py"],
-    ),
-    Idea(
-        """\
-Let torch.compile(module) stand in for the module (opt-in)
-
-With TORCH_COMPILE_CLEAN_KEYS=1, OptimizedModule's state_dict and load_state_dict
-delegate to the original module, and old keys load into any model. Code joins
-keys with the names of parameters and children, so the wrapper also stops adding
-a level to the tree. See Note [A wrapper stands in for its module].
-""",
-        [
-            "torch/_*",
-            "torch/nn/_module_proxy.py",
-            "torch/nn/_wrapper.py",
-            "torch/nn/*/*",
-            "torch/optim/*",
-            "test/dynamo/clean_keys_models.py",
-            *(f"test/*_{s}.py" for s in ("hooks", "proxy", "state_dict", "twin")),
-        ],
-    ),
-    Idea(
-        """\
-Read old keys in distributed checkpoints
-
-Directories from dcp.save, and optimizer state that is kept by name, have the
-"_orig_mod." segment on disk. Load plans now fall back to that spelling, and the
-state_dict API and FSDP take names in either.
-""",
-        ["torch/distributed/*", "test/distributed/*"],
-    ),
-    Idea(
-        """\
-Say so when old keys may be skipped
-
-Code that compares a checkpoint's keys with a model's, before torch sees them,
-now skips old keys. torch.load logs a notice once, and a non-strict load raises
-if it lost every old key that was meant for one of the model's wrappers.
-""",
-        ["torch/nn/_old_key_notices.py", "torch/serialization.py", "test/*_notices.py"],
-        calls="check_old_keys_loaded",
-    ),
-]
-WARN = """\
-Warn that a compiled model's state_dict keys will change
-
-This starts the warning period. The warning comes once a process, and not at all
-if TORCH_COMPILE_CLEAN_KEYS is set, to either value.
-"""
-FLIP = """\
-Make clean state_dict keys the default for torch.compile(module)
-
-To land after the warning period: two releases and 180 days.
-
-BC-breaking: state_dict() keys and the names of parameters, buffers and modules
-lose "_orig_mod.". Existing checkpoints still load. TORCH_COMPILE_CLEAN_KEYS=0
-restores the earlier behavior.
-"""
-
-
-def _opted_in(name: str, content: bytes) -> bytes:
-    """The file as it is before the default flips."""
+def _opted_in(content: bytes) -> bytes:
     text = content.decode()
-    if name == SWITCH_FILE:
-        if text.count(DEFAULT.format(1)) != 1:
-            raise PassthroughError(f"cannot find the switch's default in {name}")
-        text = text.replace(DEFAULT.format(1), DEFAULT.format(0))
-    elif Path(name).name.startswith("test_"):
-        start = text.index("\nimport ") + 1
-        rest = re.sub(r"^import (os|sys|unittest)\n", "", text[start:], flags=re.M)
-        text = f"{text[:start]}{OPT_IN}{rest.lstrip()}"
-    return text.encode()
+    start = text.index("\nimport ") + 1
+    rest = re.sub(r"^import (os|sys|unittest)\n", "", text[start:], flags=re.M)
+    return f"{text[:start]}{OPT_IN_HEADER}{rest.lstrip()}".encode()
 
 
-def _without(content: bytes, names: list[str]) -> bytes:
-    lines = content.splitlines(keepends=True)
-    return b"".join(x for x in lines if not any(n.encode() in x for n in names))
+def _matching(files: Files, patterns: list[str]) -> list[str]:
+    return [name for pattern in patterns for name in fnmatch.filter(files, pattern)]
 
 
 def commits(base: Files, final: Files) -> Iterator[tuple[str, Files]]:
     """Yield each message with all files as that commit leaves them."""
-    added: list[str] = []
-    for i, idea in enumerate(IDEAS):
-        added += [name for glob in idea.files for name in fnmatch.filter(final, glob)]
-        waiting = [later.calls for later in IDEAS[i + 1 :] if later.calls]
-        files = {n: _without(_opted_in(n, final[n]), waiting) for n in added}
-        yield idea.message, {**base, **files}
-    for name in final.keys() - files.keys():
-        raise PassthroughError(f"{name} belongs to no commit. Add it in {__file__}.")
+    final = _undone(final, NOT_UPSTREAM)
+    files = _undone(final, [(KEYS, DEFAULT.format("1"), DEFAULT.format("load"))])
+    for step in OPT_IN[1:]:
+        for name in fnmatch.filter(_matching(final, step.files), "test/*"):
+            files[name] = _opted_in(final[name])
+
+    # Going backwards, each step takes its part out of the files.
+    earlier, stages = dict(files), []
+    for step in reversed(READERS + OPT_IN):
+        stages.append((step.message, {**base, **earlier}))
+        earlier = _undone(earlier, step.edits)
+        for name in _matching(earlier, step.files):
+            del earlier[name]
+    for name in earlier:
+        raise PassthroughError(f"{name} belongs to no commit. Add it to a step.")
+    yield from reversed(stages)
 
     warning = Patch.load(WARNING_PERIOD).render(files.get)
     for path in WARNING_PERIOD.glob("test/*/*.py"):

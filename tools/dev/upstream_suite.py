@@ -4,7 +4,8 @@
 
 The installed torch supplies the compiled parts, so it has to be the same version.
 The tree is only read, and need not be a git repository. Exits 1 if a test that passes
-on the installed torch does not pass with the series, or if ruff finds something new.
+on the installed torch does not pass after the readers or after the whole series, or if
+ruff finds something new.
 """
 
 import argparse
@@ -21,23 +22,36 @@ from xml.etree import ElementTree
 
 import series
 from export_series import export, git
+from series_steps import READERS
 
 from torch_passthrough.errors import PassthroughError
+from torch_passthrough.files import read_if_present
 from torch_passthrough.patching import overlay
 from torch_passthrough.patching.patch import Patch
 from torch_passthrough.patching.tree import installed_root, Tree
 
 
-TESTS = [
-    "test/dynamo/test_modules.py",
-    "test/dynamo/test_hooks.py",
-    "test/dynamo/test_compile.py",
-    "test/dynamo/test_decorators.py",
-    "test/nn/test_load_state_dict.py",
-    "test/nn/test_module_hooks.py",
-    "test/test_stateless.py",
-    *series.SPELL_OLD_NAMES,
-]
+# For each file, the tests to run, as `pytest -k` takes them. Some files take hours.
+TESTS = {
+    "test/dynamo/test_modules.py": "",
+    "test/dynamo/test_hooks.py": "",
+    "test/dynamo/test_compile.py": "",
+    "test/dynamo/test_decorators.py": "",
+    "test/nn/test_load_state_dict.py": "",
+    "test/nn/test_module_hooks.py": "",
+    "test/test_nn.py": "submodule or state_dict or named_ or get_buffer",
+    "test/test_stateless.py": "",
+    "test/test_serialization.py": "not 2gb and not 4gb",
+    "test/test_optim.py": "state_dict or param_names or named_param",
+    "test/export/test_export.py": "module or buffer or constant or compile or state",
+    "test/distributed/checkpoint/test_planner.py": "",
+    "test/distributed/checkpoint/test_compatibility.py": "",
+    "test/distributed/checkpoint/test_file_system_checkpoint_cpu.py": "thread_count_1",
+    "test/distributed/checkpoint/test_state_dict.py": "",
+    "test/distributed/fsdp/test_checkpoint_wrapper.py": "",
+    "test/distributed/fsdp/test_fsdp_optim_state.py": "rekey or compatible",
+    **dict.fromkeys(series.SPELL_OLD_NAMES, ""),
+}
 PASSED = "passed"
 
 
@@ -70,6 +84,7 @@ def outcomes(tree: Path, test: str, python_path: str) -> dict[str, str]:
     # From the test's own folder, the tree's unbuilt torch/ cannot be imported.
     options = ["-q", "--noconftest", f"--rootdir={path.parent}", f"--junitxml={report}"]
     command = [sys.executable, "-m", "pytest", *options, path.name]
+    command += ["-k", TESTS.get(test, "")]
     subprocess.run(command, cwd=path.parent, env=env, capture_output=True)
     if not report.exists():
         return {}
@@ -113,28 +128,47 @@ def check(checkout: Path, scratch: Path) -> list[str]:
                 f"{name} differs from that of torch {installed.version}"
             )
 
-    for patch in export(stock, scratch / "series"):
+    def path_for(tree: Path) -> str:
+        files = {n: read_if_present(tree / n) for n in installed.patch.names}
+        return overlay.python_path(overlay.ensure(installed, files))
+
+    # After the readers, the tests have to pass with no edit.
+    sides = {"on stock": (stock, path_for(stock))}
+    for number, patch in enumerate(export(stock, scratch / "series"), 1):
         git(patched, "am", patch)
         changed = git(patched, "diff", "--name-only", "HEAD~").decode().split()
         new = findings(patched, changed) - findings(stock, changed)
         problems += [f"{Path(patch).name[:4]} {finding}" for finding in new]
+        if number == len(READERS):
+            git(scratch, "clone", "stock", "readers")
+            sides["after the readers"] = (scratch / "readers", path_for(patched))
+    sides["after all"] = (patched, path_for(patched))
 
-    files = {name: (patched / name).read_bytes() for name in installed.patch.names}
-    paths = [
-        overlay.python_path(overlay.ensure(installed, side))
-        for side in (installed.restored(), files)
-    ]
-    for test in (test for test in TESTS if (stock / test).exists()):
-        with ThreadPoolExecutor() as pool:
-            before, after = pool.map(outcomes, (stock, patched), [test] * 2, paths)
-        counts = [
-            f"{list(run.values()).count(PASSED)} of {len(run)}"
-            for run in (before, after)
-        ]
-        print(f"{test}: {counts[0]} pass on stock, {counts[1]} patched", flush=True)
-        if test not in series.SPELL_OLD_NAMES and PASSED not in before.values():
-            problems.append(f"{test} does not run, even on stock torch")
-        problems += [f"{test}: {line}" for line in newly_failing(before, after)]
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        runs = {
+            test: {
+                side: pool.submit(outcomes, tree, test, path)
+                for side, (tree, path) in sides.items()
+            }
+            for test in TESTS
+            if (stock / test).exists()
+        }
+        for test, futures in runs.items():
+            results = {side: future.result() for side, future in futures.items()}
+            counts = (
+                f"{list(run.values()).count(PASSED)} of {len(run)} {side}"
+                for side, run in results.items()
+            )
+            print(f"{test}: {', '.join(counts)}", flush=True)
+            before = results.pop("on stock")
+            is_skipped = any(result.startswith("skipped") for result in before.values())
+            if PASSED not in before.values() and not is_skipped:
+                if test not in series.SPELL_OLD_NAMES:
+                    problems.append(f"{test} does not run, even on stock torch")
+            for side, after in results.items():
+                problems += [
+                    f"{test} {side}: {x}" for x in newly_failing(before, after)
+                ]
     return problems
 
 

@@ -5,7 +5,7 @@ from torch_passthrough.keys import clean_keys, is_active, match_keys
 
 
 __all__ = ["PassthroughError", "activate", "clean_keys", "is_active", "match_keys"]
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 
 def activate() -> None:

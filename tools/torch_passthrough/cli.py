@@ -34,7 +34,9 @@ def _run(args: argparse.Namespace) -> int:
         if sys.platform == "win32":
             import subprocess
 
-            return subprocess.call(command)
+            # The console gives Ctrl-C to the command too, which may want to save.
+            signal.signal(signal.SIGINT, lambda *_: None)
+            return subprocess.call([tree.find_program(command[0]), *command[1:]])
         # Become the command, so that its signals and exit status need no relay.
         # It would inherit the two signals that Python ignores.
         signal.signal(signal.SIGPIPE, signal.SIG_DFL)
@@ -106,10 +108,10 @@ def _parser() -> argparse.ArgumentParser:
         "%(prog)s -- COMMAND...",
     )
     compare.epilog = (
-        "The command really runs, two or three times, up to its first optimizer step, "
-        "or to its end if it takes none. Whatever it does before that point happens, "
-        "such as writing logs. Exit 0 for the same, 1 for a difference, and 2 if it "
-        "cannot tell."
+        "The command really runs, two or three times, up to its first optimizer step. "
+        "What it saves from Python goes to a scratch folder. Other programs and "
+        "experiment trackers are not guarded. Exit 0 for the same, 1 for a difference, "
+        "and 2 if it cannot tell."
     )
     compare.add_argument("words", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
     compare.set_defaults(handler=_compare)

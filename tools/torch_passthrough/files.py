@@ -23,11 +23,20 @@ def read_if_present(path: Path) -> bytes | None:
 
 
 def copy_access(source: Path, target: Path) -> None:
-    """Give ``target`` the mode of ``source``, and its owner where that is allowed."""
+    """Give ``target`` the access rights of ``source``, as far as that is allowed."""
     info = source.stat()
     if sys.platform != "win32":
+        # Anyone in the group may give a file to it. Only root may set the owner.
+        for owner, group in ((-1, info.st_gid), (info.st_uid, -1)):
+            with contextlib.suppress(OSError):
+                os.chown(target, owner, group)
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError):  # It inherited this one from its folder.
+            os.removexattr(target, "system.posix_acl_access")
         with contextlib.suppress(OSError):
-            os.chown(target, info.st_uid, info.st_gid)
+            for name in os.listxattr(source):  # Access lists are among these.
+                with contextlib.suppress(OSError):
+                    os.setxattr(target, name, os.getxattr(source, name))
     with contextlib.suppress(PermissionError):  # Some mounts have no modes.
         target.chmod(info.st_mode & 0o7777)
 

@@ -7,6 +7,7 @@ from collections import defaultdict
 from dataclasses import replace
 from typing import Any, TYPE_CHECKING
 
+from torch.nn._ambiguous_keys import warn_if_spellings_differ
 from torch.nn._clean_keys import (
     add_segments,
     as_saved,
@@ -40,9 +41,12 @@ def _new_names(
         own = [as_saved(prefix) + OLD for prefix in segment_parents(model)]
     else:
         own = [fqn for fqn in fqns if isinstance(fqn, str)]
-    wrappers = segment_prefixes(own) - segment_prefixes(clean_names(model, own))
-    new_names = dict(zip(names, add_segments(clean_names(model, names), wrappers)))
-    return {name: new for name, new in new_names.items() if new != name}
+    clean, clean_own = clean_names(model, names), clean_names(model, own)
+    # Flattened optimizer keys are longer than any of `own`, so they go by its prefixes.
+    by_prefix = add_segments(clean, segment_prefixes(own) - segment_prefixes(clean_own))
+    exact = dict(zip(clean_own, own))
+    new_names = zip(names, map(exact.get, clean, by_prefix))
+    return {name: new for name, new in new_names if new != name}
 
 
 def respell_model_state(
@@ -77,6 +81,7 @@ def respell_optim_state(
     new = _new_names(model, names, fqns)
     if not new:
         return osd
+    warn_if_spellings_differ(osd["state"], {k: new.get(k, k) for k in osd["state"]}, 2)
     result = {**osd, "state": renamed(osd["state"], new, None)}
     if groups:
         result["param_groups"] = [
@@ -90,7 +95,7 @@ def fits_as_2_3(flat_2_3: set[str], flat: set[str], saved: set[str]) -> bool:
     """Whether a key is only found, in any spelling, as torch 2.3 flattened it."""
     if MODE == "0":
         return False
-    return not set(map(strip, flat_2_3 - flat)).isdisjoint(map(strip, saved))
+    return not set(map(strip, flat_2_3 - flat)).isdisjoint(map(strip, map(str, saved)))
 
 
 def _by_clean_key(keys: Collection[Any]) -> dict[str, list[str]]:

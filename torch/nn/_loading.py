@@ -127,6 +127,16 @@ def load_respelled(
                 unexpected_keys[i] = spelled.get(strip(key), unexpected_keys[i])
 
 
+def _stray_keys(wrapper: Module, state_dict: dict[str, Any], prefix: str) -> list[str]:
+    """The keys for a wrapper's module that lack its segment, or have it twice."""
+    own, twice = prefix + OLD, prefix + OLD + OLD
+    keys = [k for k in state_dict if isinstance(k, str) and k.startswith(prefix)]
+    stray = [k for k in keys if not k.startswith(own) or k.startswith(twice)]
+    if any(key.startswith(own) for key in keys):  # The others may be for a hook.
+        return [k for k in stray if hasattr(wrapper, k[len(prefix) :].split(".")[0])]
+    return stray
+
+
 def rewrite_old_keys(
     wrapper: Module,
     state_dict: dict[str, Any],
@@ -134,33 +144,26 @@ def rewrite_old_keys(
     local_metadata: dict[str, Any],
     *args: object,
 ) -> None:
-    """The load pre-hook that every wrapper has. It runs after all others.
-
-    It also serves loaders that call ``_load_from_state_dict`` themselves.
-    """
+    """Every wrapper's last load pre-hook. It also serves hand-written recursions."""
     if ENABLED:
-        if _fits(wrapper, state_dict):
-            return
+        if not _fits(wrapper, state_dict):
+            new_keys, metadata = respell(wrapper, state_dict, prefix)
+            warn_if_spellings_differ(state_dict, new_keys, stacklevel=2)
+            _rename_in_place(state_dict, new_keys, metadata)
+            local_metadata.update((metadata or {}).get(prefix[:-1], {}))
+        return
+    if stray := _stray_keys(wrapper, state_dict, prefix):
         new_keys, metadata = respell(wrapper, state_dict, prefix)
-        warn_if_spellings_differ(state_dict, new_keys, stacklevel=2)
-    else:
-        own, twice = prefix + OLD, prefix + OLD + OLD
-        keys = [k for k in state_dict if isinstance(k, str) and k.startswith(prefix)]
-        others = [k for k in keys if not k.startswith(own) or k.startswith(twice)]
-        if not others:
-            return
-        new_keys, metadata = respell(wrapper, state_dict, prefix)
-        new_keys = _safe_renames(wrapper, new_keys, prefix)
-        if any(k.startswith(own) for k in keys):  # The rest may be for someone else.
-            for key in others:
-                if not hasattr(wrapper, key.removeprefix(prefix).partition(".")[0]):
-                    new_keys.pop(key, None)
-    respelled = renamed(state_dict, new_keys, None)
+        safe = _safe_renames(wrapper, new_keys, prefix)
+        _rename_in_place(state_dict, {k: safe.get(k, k) for k in stray}, metadata)
+
+
+def _rename_in_place(state_dict: Any, new_keys: dict[str, str], metadata: Any) -> None:
+    result = renamed(state_dict, new_keys, None)
     state_dict.clear()
-    state_dict.update(respelled)
+    state_dict.update(result)
     if metadata is not None:  # The load looks up versions by the model's paths.
-        state_dict._metadata.update(metadata)  # type: ignore[attr-defined]
-        local_metadata.update(metadata.get(prefix[:-1], {}))
+        state_dict._metadata.update(metadata)
 
 
 def keep_rewrite_last(pre_hooks: Any) -> None:

@@ -131,6 +131,9 @@ class TestStateDictApi(CleanKeysTestCase):
         old = {"state": {"_orig_mod.bias": {"step": 3}}}
         clean = dist._clean_keys.respell_optim_state(nn.Linear(1, 1), old)
         self.assertEqual(clean, {"state": {"bias": {"step": 3}}})
+        old["state"]["bias"] = {"step": 4}
+        with self.assertWarnsRegex(UserWarning, "two spellings"):
+            dist._clean_keys.respell_optim_state(nn.Linear(1, 1), old)
 
     def test_rekey_takes_old_names(self):
         model = compiled(nn.Linear(1, 1))

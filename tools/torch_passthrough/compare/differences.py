@@ -16,11 +16,11 @@ _OLD_FILE = (
 _RULE = (
     "A rule that goes by name now picks other parameters. Remove `_orig_mod.` from "
     "it. A library's rule may match only now; to finish a run that began without the "
-    "patch, set TORCH_COMPILE_CLEAN_KEYS=0."
+    "patch, set TORCH_COMPILE_CLEAN_KEYS=load."
 )
 _STATE = (
     "The optimizer resumed otherwise. Convert its checkpoint with `torch-passthrough "
-    "migrate`, or finish this run with TORCH_COMPILE_CLEAN_KEYS=0."
+    "migrate`, or finish this run with TORCH_COMPILE_CLEAN_KEYS=load."
 )
 _HOOK = (
     "A call such as generate() goes past a compiled model's wrapper. Register the hook "
@@ -30,6 +30,18 @@ _FOLLOWS = (
     "Unless that follows from a difference above, look for a hook or a replaced module "
     "that is chosen by name or by `type(module) is ...`."
 )
+_SAVED = (
+    "Unless that follows from a difference above, look for code that cuts "
+    "`_orig_mod.` from keys without testing for it. Use `removeprefix`."
+)
+_COMPILED = (
+    "Compiled code no longer runs, or runs more often. Look for a test with `==`, "
+    "`in` or `isinstance` that takes a wrapper for its module, and use `is`."
+)
+# Any noise reaches these, and a value can still be equal in two runs by chance.
+_DERIVED = ("outputs", "gradients")
+# A load that now works explains these.
+_LOADED = ("parameters", "buffers", "saved", *_DERIVED)
 # For each kind: a noun, its verb for one and for several, the rest, and the remedy.
 _KINDS = {
     "end": ("process", "stops", "stop", "at another point", _FOLLOWS),
@@ -39,6 +51,14 @@ _KINDS = {
     "options": ("parameter", "has", "have", "other optimizer options", _RULE),
     "state": ("parameter", "has", "have", "other optimizer state", _STATE),
     "hooks": ("module", "runs", "run", "forward hooks in one run only", _HOOK),
+    "compiled": (
+        "module type",
+        "has",
+        "have",
+        "another number of compiled calls",
+        _COMPILED,
+    ),
+    "saved": ("saved tensor", "has", "have", "another name or value", _SAVED),
     "outputs": ("module call", "has", "have", "other outputs", _FOLLOWS),
     "gradients": ("parameter", "has", "have", "other gradients", _FOLLOWS),
 }
@@ -49,8 +69,9 @@ def _facts(record: Any) -> dict[str, dict[tuple[str, str], Any]]:
     facts: dict[str, dict[tuple[str, str], Any]] = defaultdict(dict)
     if record is None:
         return facts
-    facts["end"]["", ""] = bool(record["waits_for"])
-    facts["outputs"] = {("", name): value for name, value in record["outputs"].items()}
+    facts["end"]["", ""] = record["has_stopped"]
+    for kind in ("outputs", "saved", "compiled"):
+        facts[kind] = {("", name): value for name, value in record[kind].items()}
     turns = Counter[str]()
     for model, kinds in record["models"]:
         turns[model] += 1
@@ -63,6 +84,8 @@ def _facts(record: Any) -> dict[str, dict[tuple[str, str], Any]]:
 def _detail(kind: str, before: Any, after: Any) -> str:
     if before is None or after is None:
         return f" (only {'with' if before is None else 'without'} the patch)"
+    if kind == "compiled":
+        return f" (was {before}, is {after})"
     if kind == "options" and not (before and after):
         return f" (optimized only {'without' if before else 'with'} the patch)"
     if kind == "options":
@@ -72,12 +95,17 @@ def _detail(kind: str, before: Any, after: Any) -> str:
     return ""
 
 
-def _compare(first: Any, second: Any, details: bool) -> Iterator[tuple[str, str]]:
-    before, after = _facts(first), _facts(second)
+def _compare(
+    first: Any, second: Any, control: Any, details: bool
+) -> Iterator[tuple[str, str]]:
+    before, after, again = _facts(first), _facts(second), _facts(control)
     several = len({model for model, _ in before["parameters"]}) > 1
-    for kind, (noun, singular, plural, what, remedy) in _KINDS.items():
+    for kind, (noun, singular, plural, what, _) in _KINDS.items():
         old, new = before[kind], after[kind]
-        keys = [key for key in {**old, **new} if old.get(key) != new.get(key)]
+        if kind in _DERIVED and old != again[kind]:
+            continue
+        stable = [key for key in {**old, **new} if old.get(key) == again[kind].get(key)]
+        keys = [key for key in stable if old.get(key) != new.get(key)]
         if not keys:
             continue
         names = [
@@ -88,18 +116,27 @@ def _compare(first: Any, second: Any, details: bool) -> Iterator[tuple[str, str]
         ]
         subject = f"{noun} {singular}" if len(keys) == 1 else f"{noun}s {plural}"
         examples = f", such as {', '.join(names)}" * (kind != "end")
-        yield f"{len(keys):,} {subject} {what}{examples}", remedy
+        yield f"{len(keys):,} {subject} {what}{examples}", kind
 
 
-def differences(first: Run, second: Run, remedies: bool = True) -> list[str]:
+def differences(
+    first: Run,
+    second: Run,
+    control: Run | None = None,
+    is_cure: bool = False,
+    remedies: bool = True,
+) -> list[str]:
+    """Leave out what also differs between ``first`` and its repeat, ``control``."""
     lines, remedies_given = [], set()
     processes = sorted({*first.records, *second.records})
     for key in processes:
         rank = f"rank {key[0]}: " * any(rank for rank, _ in processes)
-        pair = first.records.get(key), second.records.get(key)
-        for line, remedy in _compare(*pair, details=remedies):
+        records = [run.records.get(key) for run in (first, second, control or first)]
+        for line, kind in _compare(records[0], records[1], records[2], remedies):
             lines.append(f"  {rank}{line}")
+            remedy = _KINDS[kind][-1]
             if remedies and remedy not in remedies_given:
-                remedies_given.add(remedy)
-                lines.append(f"    {remedy}")
+                if not (is_cure and kind in _LOADED):
+                    remedies_given.add(remedy)
+                    lines.append(f"    {remedy}")
     return lines

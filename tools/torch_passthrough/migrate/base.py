@@ -17,7 +17,8 @@ MAX_PICKLE_BYTES = 1 << 30
 MAX_NESTING = 1_000
 
 _OLD_SEGMENT = re.compile(r"(?<![^.])_orig_mod\.")
-_ANY_SEGMENT = re.compile(r"(?<!\w)_orig_mod(?!\w)")
+# Some tools replace the dots of a name, as in lora_unet__orig_mod_fc.
+_ANY_SEGMENT = re.compile(r"(?<![^\W_])_orig_mod(?![^\W_])")
 T = TypeVar("T")
 Trail = tuple[object, ...]
 """The keys and indexes that lead to a value inside a file."""
@@ -101,6 +102,8 @@ class Checkpoint(abc.ABC):
     left: Sequence[tuple[Trail, str]] = ()
     """Strings that have the segment and will keep it, since they may not be names."""
     note = ""
+    has_unread_part = False
+    """Whether some of it could not be searched, which ``note`` explains."""
 
     @abc.abstractmethod
     def convert(self) -> dict[Path, Writer]:

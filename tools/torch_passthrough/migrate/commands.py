@@ -5,11 +5,12 @@ import itertools
 import os
 import shutil
 import sys
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 from torch_passthrough.errors import PassthroughError
-from torch_passthrough.files import copy_access, sync_folder
+from torch_passthrough.files import sync_folder
 from torch_passthrough.migrate.base import Checkpoint, reading
 from torch_passthrough.migrate.dcp import DcpMetadata
 from torch_passthrough.migrate.json_files import Index
@@ -17,12 +18,13 @@ from torch_passthrough.migrate.output import copier, Output, write_file, Writer
 from torch_passthrough.migrate.replacing import (
     check_unchanged,
     identity,
+    keep_access,
     replacing,
     set_times,
     taking_turns,
 )
 from torch_passthrough.migrate.report import count, describe, describe_skipped
-from torch_passthrough.migrate.survey import in_hub_cache, Survey
+from torch_passthrough.migrate.survey import holds_weights, in_hub_cache, Survey
 
 
 Progress = Callable[[int], object]
@@ -45,7 +47,7 @@ def check(
         try:
             survey = Survey(root, record, exclude)
             for path in survey.searched():
-                with survey.guarded():
+                with survey.guarded(path):
                     if found := survey.inspect(path):
                         old += bool(found.old_keys)
                         for line in describe(found):
@@ -67,12 +69,14 @@ class _Plan:
     def __init__(self, survey: Survey, keep_last: bool = True) -> None:
         self.survey, self.keys, self._keep_last = survey, 0, keep_last
         self.lines: list[str] = []
+        self.partly_converted: list[Path] = []
         self._last: dict[tuple[Path, tuple[int, ...]], Checkpoint] = {}
         self._old: dict[Path, bool] = {}
         for folder, paths in itertools.groupby(survey.searched(), lambda p: p.parent):
             with taking_turns(folder):
                 for path in paths:
-                    self._add(path)
+                    with survey.guarded(path):
+                        self._add(path)
         survey.check_inspected()
         self.lines += describe_skipped(survey)
         self.paths = sorted(self._old, key=self._old.__getitem__)  # Indexes last.
@@ -96,6 +100,8 @@ class _Plan:
             if found.old_keys:
                 found.convert()
                 self.keys += len(found.old_keys)
+                if found.left or found.has_unread_part:
+                    self.partly_converted.append(path)
                 self._old[path] = isinstance(found, Index)
                 if self._keep_last:  # A single file is then read only once.
                     self._last = {(path, before): found}
@@ -117,6 +123,14 @@ class _Plan:
         print(*self.lines, last + otherwise * (not self.paths), sep="\n")
 
 
+def _say_if_partly_converted(plans: list[_Plan]) -> None:
+    if paths := [path for plan in plans for path in plan.partly_converted]:
+        print(
+            f"Only partly converted: {count(len(paths), 'file')}, such as {paths[0]}. "
+            "The notices above say what was left. Check that it loads."
+        )
+
+
 @contextlib.contextmanager
 def _progress(paths: Iterable[Path]) -> Iterator[Progress]:
     if not sys.stderr.isatty():
@@ -135,13 +149,8 @@ def _copy_tree(plan: _Plan, top: Path, progress: Progress) -> None:
     def place(path: Path) -> Path:
         return top / path.relative_to(survey.root)
 
-    for folder in survey.folders:
-        place(folder).mkdir(0o700)
-    written: set[Path] = set()
-    for path, searched in survey.files.items():
+    def copy(path: Path, searched: bool) -> None:
         before, info = identity(path), path.stat()
-        if path in written:
-            continue  # A killed conversion left the data file that was just added.
         writers = plan.writers(path, before) or {path: copier(path)}
         for target, writer in writers.items():
             written.add(target)
@@ -151,11 +160,27 @@ def _copy_tree(plan: _Plan, top: Path, progress: Progress) -> None:
             set_times(place(target), info)
         if searched:
             check_unchanged(path, before)
-    for path, inside in survey.links.items():
-        text = os.path.relpath(inside, path.parent) if inside else os.readlink(path)
-        place(path).symlink_to(text)
-        set_times(place(path), path.lstat())
+
     for folder in survey.folders:
+        place(folder).mkdir(0o700)
+    written: set[Path] = set()
+    for path, searched in survey.files.items():
+        if path in written:
+            continue  # A killed conversion left the data file that was just added.
+        try:
+            copy(path, searched)
+        except FileNotFoundError:
+            if os.path.lexists(path) or holds_weights(path) or path in plan.paths:
+                raise
+            place(path).unlink(missing_ok=True)  # A running job removed its file.
+    for path, target in survey.links.items():
+        if target is None:
+            target = Path(os.readlink(path))
+        elif target.is_relative_to(survey.root):
+            target = Path(os.path.relpath(target, path.parent))
+        place(path).symlink_to(target)
+        set_times(place(path), path.lstat())
+    for folder in filter(Path.exists, survey.folders):
         # Private stays private, but a read-only source gives a usable copy.
         place(folder).chmod(folder.stat().st_mode & 0o7777 | 0o700)
         set_times(place(folder), folder.stat())
@@ -172,7 +197,7 @@ def convert(source: Path, destination: Path, exclude: Sequence[str] = ()) -> Non
     if not destination.parent.is_dir():
         raise PassthroughError(f"{destination.parent}: no such folder")
     refuse_if_taken()
-    survey = Survey(source, exclude=exclude)
+    survey = Survey(source, exclude=exclude, for_copy=True)
     if destination.resolve().is_relative_to(source.resolve()):
         raise PassthroughError(f"{destination} is inside {source}. Name another.")
     for path in survey.special:
@@ -185,6 +210,7 @@ def convert(source: Path, destination: Path, exclude: Sequence[str] = ()) -> Non
             refuse_if_taken()
     sync_folder(destination.parent)
     plan.summarise(f"into {destination}", f" Copied it into {destination}.")
+    _say_if_partly_converted([plan])
 
 
 def _refuse_shared(survey: Survey, path: Path) -> None:
@@ -201,12 +227,16 @@ def _refuse_shared(survey: Survey, path: Path) -> None:
     )
 
 
-def _replace_file(plan: _Plan, path: Path, progress: Progress) -> None:
+def _replace_file(
+    plan: _Plan, path: Path, progress: Progress, converted: Path | None
+) -> None:
+    """``converted`` was a hard link to the same file, and is to be one again."""
     outcome = "Every file is whole, but some may not be converted yet."
     before, info = identity(path), path.stat()
     folder, folder_info = path.parent.resolve(), path.parent.stat()
 
-    for target, writer in plan.writers(path, before).items():
+    writers = plan.writers(path, before)
+    for target, writer in writers.items():
 
         def write(output: Output, writer: Writer = writer) -> None:
             set_times(folder, folder_info)  # At once, in case this run is killed.
@@ -214,9 +244,12 @@ def _replace_file(plan: _Plan, path: Path, progress: Progress) -> None:
 
         try:
             with replacing(target, outcome) as temporary, reading(path):
-                write_file(temporary, write, progress)
-                copy_access(path, temporary)
-                set_times(temporary, info)
+                if converted and len(writers) == 1:
+                    os.link(converted, temporary)
+                else:
+                    write_file(temporary, write, progress)
+                    keep_access(path, temporary)
+                    set_times(temporary, info)
                 check_unchanged(path, before)
         finally:
             set_times(folder, folder_info)
@@ -228,9 +261,20 @@ def convert_in_place(source: Path, *others: Path, exclude: Sequence[str] = ()) -
     work = [(plan, path) for plan in plans for path in plan.paths]
     for plan, path in work:
         _refuse_shared(plan.survey, path)
-    with _progress(path for _, path in work) as progress:
+    # Hard links are names of one file. A symbolic link becomes a file of its own.
+    names: dict[tuple[int, int], list[Path]] = defaultdict(list)
+    files = {path: path.lstat() for _, path in work}
+    with _progress(files) as progress:
         for plan, path in work:
+            earlier = names[files[path].st_dev, files[path].st_ino]
+            is_linked = bool(earlier) and files[path].st_nlink > 1
             with taking_turns(path.parent):
-                _replace_file(plan, path, progress)
+                _replace_file(plan, path, progress, earlier[0] if is_linked else None)
+            earlier.append(path)
+    for path, *same in names.values():
+        if (outside := files[path].st_nlink - len({path, *same})) > 0:
+            links = count(outside, "hard link")
+            print(f"{path}: notice: {links} to it elsewhere kept the old keys")
     for plan in plans:
         plan.summarise("in place")
+    _say_if_partly_converted(plans)

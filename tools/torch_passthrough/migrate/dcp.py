@@ -125,6 +125,7 @@ class DcpMetadata(Checkpoint):
                 if holds_names((key,)) and _may_be_old(key, old):
                     raise BadFile(f"{key!r} is compressed or encoded by an extension")
                 self.note = "objects that an extension encoded were not inspected"
+                self.has_unread_part = True
                 continue
             with reading(item.span.path):
                 file = ZipFile(item.span, (key,))

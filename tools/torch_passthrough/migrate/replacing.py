@@ -8,13 +8,14 @@ import hashlib
 import os
 import secrets
 import shutil
+import stat
 import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
 from torch_passthrough.errors import PassthroughError
-from torch_passthrough.files import locked, STAGED_SUFFIX
+from torch_passthrough.files import copy_access, locked, STAGED_SUFFIX
 
 
 def _digest(name: str | Path) -> str:
@@ -47,6 +48,26 @@ def set_times(path: Path, info: os.stat_result) -> None:
     except (OSError, NotImplementedError) as error:  # Only its owner may, for one.
         if not is_link and path.stat().st_mtime_ns != info.st_mtime_ns:
             print(f"notice: cannot keep a modification time: {error}", file=sys.stderr)
+
+
+def keep_access(path: Path, new: Path) -> None:
+    """Give ``new`` the rights of ``path``. Refuse if someone could not read it then."""
+    copy_access(path, new)
+    before, after = path.stat(), new.stat()
+    lost_owner, lost_group = (
+        after.st_uid != before.st_uid,
+        after.st_gid != before.st_gid,
+    )
+    is_read_by_group = bool(before.st_mode & stat.S_IRGRP)
+    locks_out = lost_group if is_read_by_group else lost_owner
+    if locks_out and not before.st_mode & stat.S_IROTH:
+        raise PassthroughError(
+            f"{path}: you may not give a new file its owner and group, who could then "
+            "no longer read it. It was not changed. Ask its owner to convert it, or "
+            "convert a copy: migrate SRC DST"
+        )
+    if lost_owner:
+        print(f"notice: {path} now belongs to you", file=sys.stderr)
 
 
 def _temporary(target: Path) -> Path:

@@ -41,5 +41,7 @@ def describe(checkpoint: Checkpoint) -> Iterator[str]:
 def describe_skipped(survey: Survey) -> Iterator[str]:
     for path in survey.excluded:
         yield f"{path}: excluded, and left as it is"
+    for path in survey.unreadable:
+        yield f"{path}: it cannot be read, so the copy does not have it"
     for path in survey.uninspected:
         yield f"{path}: not inspected: it may be a checkpoint, in another format"

@@ -1,5 +1,6 @@
 """safetensors: eight bytes of length, a JSON header, then the data."""
 
+import contextlib
 import json
 import struct
 from pathlib import Path
@@ -24,6 +25,7 @@ from torch_passthrough.migrate.output import Output, Span, Writer
 
 
 _SHARDING = "DCP_SHARDING_INFO"
+_NAME_LIST = "tensor_names"
 
 
 class SafetensorsFile(Shard):
@@ -58,7 +60,8 @@ class SafetensorsFile(Shard):
             )
         metadata = self._metadata or {}
         names = [name for name in header if clean(name) != name]
-        ties = [key for key in [*metadata, *self._sharding()] if clean(key) != key]
+        listed = [*metadata, *self._sharding(), *self._listed_names()]
+        ties = [key for key in listed if clean(key) != key]
         self.old_keys = list(dict.fromkeys(names + ties))
         self.places = ["the tensor names"] * bool(names) + ["the metadata"] * bool(ties)
         converted = {
@@ -73,10 +76,21 @@ class SafetensorsFile(Shard):
         sharding = parse(_SHARDING, text) if isinstance(text, str) else None
         return sharding if isinstance(sharding, dict) else {}
 
+    def _listed_names(self) -> list[str]:
+        """torchao lists the names of its tensor subclasses, each stored in parts."""
+        with contextlib.suppress(TypeError, ValueError):
+            names = json.loads((self._metadata or {}).get(_NAME_LIST, ""))
+            if isinstance(names, list) and all(isinstance(n, str) for n in names):
+                return names
+        return []
+
     def _new_metadata(self) -> dict[str, Any]:
         metadata = clean_ties(self._metadata or {}, self._tensors)
         if sharding := self._sharding():
             metadata[_SHARDING] = json.dumps(clean_ties(sharding, ()))
+        if any(clean(name) != name for name in self._listed_names()):
+            names = dict.fromkeys(map(clean, self._listed_names()))
+            metadata[_NAME_LIST] = json.dumps(list(names))
         return metadata
 
     def _span(self, name: str, data_start: int) -> Span:

@@ -2,6 +2,7 @@
 
 import fnmatch
 import itertools
+import os
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -27,8 +28,16 @@ def _stop(error: Exception) -> None:
     raise error
 
 
+def _is_readable(path: Path) -> bool:
+    return os.access(path, os.R_OK | (os.X_OK if path.is_dir() else 0))
+
+
 def in_hub_cache(path: Path) -> bool:
     return any(part.startswith("models--") for part in path.parts)
+
+
+def holds_weights(path: Path) -> bool:
+    return has_our_name(path) or path.suffix == ".distcp"
 
 
 class Survey:
@@ -39,18 +48,21 @@ class Survey:
         root: Path,
         on_error: Callable[[Exception], None] = _stop,
         exclude: Sequence[str] = (),
+        for_copy: bool = False,
     ) -> None:
         if not root.exists():
             raise PassthroughError(f"{root}: no such file or folder")
         self.root, self._real_root = root, root.resolve()
-        self._on_error, self._exclude = on_error, exclude
+        self._on_error, self._exclude, self._for_copy = on_error, exclude, for_copy
         self.folders: list[Path] = []
         self.links: dict[Path, Path | None] = {}
-        """Links that stay inside the root, with their targets. None is broken."""
+        """Links that stay links, with their targets. None is broken."""
         self.files: dict[Path, bool] = {}
         """Every file, and whether it is searched for keys."""
         self.special: list[Path] = []
         self.excluded: list[Path] = []
+        self.unreadable: list[Path] = []
+        """What is not searched, and what a copy cannot have either."""
         self.uninspected: list[Path] = []
         self.inspected = 0
         self._links_to: dict[Path, list[Path]] = defaultdict(list)
@@ -62,11 +74,16 @@ class Survey:
             raise PassthroughError(f"{root}: it is neither a file nor a folder")
 
     @contextmanager
-    def guarded(self) -> Iterator[None]:
+    def guarded(self, path: Path) -> Iterator[None]:
+        """Report a refusal of ``path``, unless a running job has just removed that."""
         try:
             yield
         except (PassthroughError, OSError) as error:
-            self._on_error(error)
+            if path == self.root:
+                self._on_error(error)
+            elif os.path.lexists(path) or (self._for_copy and holds_weights(path)):
+                hint = "To leave it as it is and go on, use --exclude."
+                self._on_error(PassthroughError(f"{str(error).rstrip('.')}. {hint}"))
 
     def owns(self, target: Path) -> bool:
         """Whether a resolved path is inside the root, and is ours to change."""
@@ -82,6 +99,9 @@ class Survey:
             return True
         return False
 
+    def _is_excluded(self, path: Path) -> bool:
+        return not {path, *path.parents}.isdisjoint(self.excluded)
+
     def _walk(self, folder: Path, above: tuple[Path, ...], searched: bool) -> None:
         resolved = folder.resolve()
         if resolved in above:
@@ -95,14 +115,15 @@ class Survey:
                 continue  # Another conversion's, which may have been killed.
             # macOS keeps the attributes of model.pt in ._model.pt.
             skipped = path.name in _NOT_SEARCHED or path.name.startswith("._")
-            with self.guarded():
+            with self.guarded(path):
                 search = searched and not skipped and not self._excludes(path)
-                self._add(path, (*above, resolved), search)
+                if search or self._for_copy:
+                    self._add(path, (*above, resolved), search)
 
     def _add(self, path: Path, above: tuple[Path, ...], searched: bool) -> None:
         if path.is_symlink():
             if not path.exists():
-                if searched and (has_our_name(path) or path.suffix == ".distcp"):
+                if searched and holds_weights(path):
                     raise PassthroughError(f"{path}: it is a broken link")
                 self.links[path] = None
                 return
@@ -114,11 +135,16 @@ class Survey:
                 )
                 self._links_to[target] += [path] * searched
                 return
-        if path.is_dir():
+            if path.is_dir() and self._is_excluded(path):
+                self.links[path] = target
+                return
+        if not searched and path.exists() and not _is_readable(path):
+            self.unreadable.append(path)
+        elif path.is_dir():
             self._walk(path, above, searched)
         elif path.is_file():
             self.files[path] = searched
-        elif searched:
+        elif searched and path.exists():
             self.special.append(path)
 
     def searched(self) -> list[Path]:
@@ -193,8 +219,14 @@ class Survey:
         with reading(index.path):
             if not isinstance(shard, Shard):
                 raise BadFile(f"the shard {path} holds no weights")
-            converted = self.files.get(self.links.get(path) or path)
-            if shard.old_keys and not converted and self.root != index.path:
-                where = f"outside {self.root}" if converted is None else "excluded"
+            stored = self.links.get(path) or path
+            if (
+                shard.old_keys
+                and not self.files.get(stored)
+                and self.root != index.path
+            ):
+                where = (
+                    "excluded" if self._is_excluded(stored) else f"outside {self.root}"
+                )
                 raise BadFile(f"the shard {path} is {where}")
         return shard

@@ -142,6 +142,12 @@ class LegacyFile(_TorchFile):
         if position > size:
             raise truncated(size, position)
         self._scan()
+        if position < size:
+            self.has_unread_part = True
+            self.note = (
+                f"notice: the {size - position:,} bytes after its first object, such "
+                "as a second torch.save, are not inspected and are left as they are"
+            )
 
     def _pickled(self) -> PickledKeys:
         return self._keys

@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import os
+import py_compile
 import shlex
 from collections.abc import Iterator
 from pathlib import Path
@@ -42,6 +43,20 @@ def _drop_bytecode(path: Path) -> None:
     if path.suffix == ".py":
         for cached in path.parent.glob(f"__pycache__/{path.stem}.*.pyc"):
             cached.unlink(missing_ok=True)
+        with contextlib.suppress(OSError):
+            (path.parent / "__pycache__").rmdir()
+
+
+def _write_bytecode(root: Path, name: str) -> None:
+    """In a read-only image, every process would have to compile the file again."""
+    path = root / name
+    with contextlib.suppress(OSError):
+        if not (cache := path.parent / "__pycache__").exists():
+            cache.mkdir()
+            copy_access(path.parent, cache)
+        # By hash, because building an image may change the file's time.
+        mode = py_compile.PycInvalidationMode.CHECKED_HASH
+        py_compile.compile(str(path), dfile=name, quiet=2, invalidation_mode=mode)
 
 
 def _put(path: Path, temporary: Path | None) -> None:
@@ -162,6 +177,8 @@ def apply(target: Path | None) -> None:
         if steps or last != tree.record:
             closing: list[Step] = [] if first == last else [(record, last.dumps())]
             _commit([(record, first.dumps()), *steps, *closing])
+        for name in tree.patch.names:
+            _write_bytecode(tree.root, name)
     _report("Patched" if steps else "Nothing to do: already patched", tree, steps)
     option = f" --target {shlex.quote(str(tree.root))}" if target else ""
     print(f"To undo: torch-passthrough revert{option}")
@@ -180,6 +197,12 @@ def revert(target: Path | None) -> None:
             return
         steps = _ordered(tree, tree.restored())
         _commit([*steps, (tree.root / RECORD, None)])
+        for name in tree.entries:
+            with contextlib.suppress(OSError):
+                _drop_bytecode(tree.root / name)
+            # Unless the install has none for its other files.
+            if any((tree.root / name).parent.glob("__pycache__/__init__.*.pyc")):
+                _write_bytecode(tree.root, name)
     _report("Restored", tree, steps)
 
 
@@ -187,7 +210,9 @@ def status(target: Path | None) -> bool:
     """Print the state of the torch that Python would import. True if it is patched."""
     tree = Tree(target or imported_root(), Patch.load())
     state = tree.state.value
-    if tree.state is State.HALF:
+    if tree.state is State.HALF and tree.record is None:
+        state += ", and not by `apply`; undo that with git, or reinstall torch"
+    elif tree.state is State.HALF:
         state += "; `torch-passthrough apply` or `revert` mends it"
     elif tree.state is State.EDITED:
         state += f": {', '.join(tree.edited)}"

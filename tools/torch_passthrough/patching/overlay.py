@@ -3,6 +3,7 @@
 import hashlib
 import importlib
 import os
+import re
 import shutil
 import sys
 from collections.abc import Iterator, Mapping
@@ -19,11 +20,7 @@ from torch_passthrough.patching.tree import installed_root, OVERLAY_MARKER, Stat
 # These are linked whole. The dynamic loader has to see through the link to find
 # CUDA's libraries at torch/lib/../../nvidia, and the rest have no modules.
 _WHOLE = {"torch/lib", "torch/include", "torch/share", "torch/test", "torch.libs"}
-_CHECK = b"""
-
-# This copy is an overlay's, made by torch-passthrough.
-__import__("torch._own_torch")._own_torch.say_if_foreign()
-"""
+_CHECK = b'__import__("torch._own_torch")._own_torch.check_overlay()  # An overlay.'
 
 
 def cache_folder() -> Path:
@@ -125,7 +122,8 @@ def ensure(tree: Tree, files: Mapping[str, bytes | None]) -> Path:
             f"{cache} cannot go on PYTHONPATH, since it contains {os.pathsep!r}. "
             "Set TORCH_PASSTHROUGH_CACHE to another folder."
         )
-    folder = cache / _fingerprint(tree.root, files)
+    # dill, coverage tools and debuggers take code under another name for the user's.
+    folder = cache / _fingerprint(tree.root, files) / "site-packages"
     if _is_whole(folder, tree.root, files):
         return folder
     import tempfile  # Not at the top, as a cached `run` has to be quick.
@@ -140,6 +138,7 @@ def ensure(tree: Tree, files: Mapping[str, bytes | None]) -> Path:
                     _build(tree.root, files, Path(scratch, "new"))
                     if folder.exists() and not _is_whole(folder, tree.root, files):
                         folder.rename(Path(scratch, "damaged"))
+                    folder.parent.mkdir(exist_ok=True)
                     Path(scratch, "new").rename(folder)
     except OSError as error:
         # With no lock to be had, another rank may have won the rename.
@@ -151,6 +150,15 @@ def ensure(tree: Tree, files: Mapping[str, bytes | None]) -> Path:
     return folder
 
 
+def _with_check(source: bytes) -> bytes:
+    """A mix of two versions may fail early, so this goes first. No line moves."""
+    first_import = rb"^(import \w+)(?=\r?$)"
+    checked, found = re.subn(
+        first_import, rb"\1; " + _CHECK, source, count=1, flags=re.M
+    )
+    return checked if found else source + b"\n" + _CHECK + b"\n"
+
+
 def for_installed_torch(root: Path | None = None) -> Path | None:
     """The overlay that patches the installed torch, or None if that is patched."""
     tree = Tree(root or installed_root(), Patch.load())
@@ -159,7 +167,10 @@ def for_installed_torch(root: Path | None = None) -> Path | None:
     files = tree.patched()
     tree.warn_if_untested()
     files["torch/_own_torch.py"] = Path(own_torch.__file__).read_bytes()
-    files["torch/__init__.py"] = (tree.root / "torch/__init__.py").read_bytes() + _CHECK
+    files["torch/__init__.py"] = _with_check(
+        (tree.root / "torch/__init__.py").read_bytes()
+    )
+    files[own_torch.VERSION_COPY] = read_if_present(tree.root / "torch/version.py")
     return ensure(tree, files)
 
 

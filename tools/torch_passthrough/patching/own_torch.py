@@ -6,6 +6,7 @@ script that prints the answer, and inside an overlay as ``torch._own_torch``.
 
 from __future__ import annotations
 
+import contextlib
 import os
 import sys
 from importlib.machinery import PathFinder
@@ -13,6 +14,8 @@ from importlib.machinery import PathFinder
 
 MARKER = "overlay-of"
 """A file at the top of an overlay, holding the path of the tree that it mirrors."""
+VERSION_COPY = "torch/overlay-of-version"
+"""What torch/version.py held when the overlay was built."""
 
 
 def own_root() -> str | None:
@@ -28,19 +31,34 @@ def own_root() -> str | None:
     return None
 
 
-def say_if_foreign() -> None:
-    """An overlay reaches every child process, also those of other environments."""
+def _read(folder: str, name: str) -> bytes | None:
+    with contextlib.suppress(OSError), open(os.path.join(folder, name), "rb") as file:
+        return file.read()
+    return None
+
+
+def _say(notice: str) -> None:
+    with contextlib.suppress(OSError, ValueError):  # Its stderr may be closed.
+        print(f"torch-passthrough: notice: {notice}", file=sys.stderr)
+
+
+def check_overlay() -> None:
+    """An overlay reaches every child process, also later ones and foreign ones."""
     overlay = os.path.dirname(os.path.dirname(__file__))
-    with open(os.path.join(overlay, MARKER), "rb") as marker:
-        source = os.fsdecode(marker.read())
+    source = os.fsdecode(_read(overlay, MARKER) or b"")
+    if _read(overlay, VERSION_COPY) != _read(source, "torch/version.py"):
+        _say(
+            f"the torch in {source} was replaced after this overlay was built, so this "
+            "process gets a mix of two versions. End `torch-passthrough run`, or the "
+            "program that called activate(), and start it again."
+        )
     own = own_root()
     if own is None or os.path.realpath(own) != os.path.realpath(source):
         instead = f"and not its own in {own}" if own else "as it has none of its own"
-        print(
-            f"torch-passthrough: notice: {sys.executable} is using the torch in "
+        _say(
+            f"{sys.executable} is using the torch in "
             f"{source}, through an overlay on PYTHONPATH, {instead}. To give it its "
-            f"own, start it with: torch-passthrough run -- {sys.executable} ...",
-            file=sys.stderr,
+            f"own, start it with: torch-passthrough run -- {sys.executable} ..."
         )
 
 

@@ -11,6 +11,7 @@ from torch_passthrough.files import read_if_present
 from torch_passthrough.patching import own_torch
 from torch_passthrough.patching.patch import apply_hunks, Patch, SUPPORTED
 from torch_passthrough.patching.record import digest, RECORD, Record
+from torch_passthrough.patching.switch import Switch
 
 
 OVERLAY_MARKER = own_torch.MARKER
@@ -20,6 +21,7 @@ class State(enum.Enum):
     STOCK = "not patched"
     PATCHED = "patched"
     HALF = "half-patched"
+    READERS = "patched in part: it reads either spelling, and cannot save clean keys"
     EDITED = "patched, then edited"
 
 
@@ -42,6 +44,13 @@ def installed_root() -> Path:
     root = imported_root()
     source = read_if_present(root / OVERLAY_MARKER)
     return root if source is None else Path(os.fsdecode(source))
+
+
+def find_program(program: str) -> str:
+    """Windows would look beside the base Python first, and so miss a venv's own."""
+    import shutil
+
+    return (shutil.which(program) or program) if sys.platform == "win32" else program
 
 
 def root_for(program: str) -> Path:
@@ -121,6 +130,8 @@ class Tree:
             has = [self.patch.is_in(n, self.current[n]) for n in self.patch.names]
             if all(has):
                 return State.PATCHED
+            if switch := Switch.of(self.root):  # It is at an earlier commit of that.
+                return State.PATCHED if "1" in switch.values else State.READERS
             edited_too = any(has[len(self.patch.new_files) :])
             return State.HALF if edited_too else State.STOCK
         if len(self.ours) + len(self.edited) < len(self.entries):

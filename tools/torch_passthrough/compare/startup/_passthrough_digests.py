@@ -9,9 +9,11 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
+from torch._subclasses.fake_tensor import FakeTensor
 
 
 _CHUNK = 1 << 22
+_MAX_DEPTH = 8  # A checkpoint may hold itself.
 
 
 def _pieces(tensor: Any) -> Iterator[torch.Tensor]:
@@ -28,6 +30,10 @@ def _tensor_bytes(tensor: Any) -> Iterator[bytes]:
     if hasattr(tensor, "__tensor_flatten__"):  # DTensor, or a quantized subclass.
         for name in tensor.__tensor_flatten__()[0]:
             yield from _bytes(getattr(tensor, name))
+    elif isinstance(tensor, FakeTensor):  # Reading its memory would crash.
+        yield f"fake {tensor.dtype}".encode()
+    elif hasattr(type(tensor), "local_shards"):
+        yield from _bytes([shard.tensor for shard in tensor.local_shards()])
     elif torch.nn.parameter.is_lazy(tensor):
         yield b"lazy"
     elif tensor.is_nested:
@@ -66,7 +72,7 @@ def _bytes(value: Any) -> Iterator[bytes]:
 def describe(value: Any) -> str:
     """A setting as text that is the same in every run, so with no address in it."""
     if isinstance(value, torch.Tensor) and value.numel() == 1 and not value.is_meta:
-        return repr(value.item())
+        return "fake" if isinstance(value, FakeTensor) else repr(value.item())
     if isinstance(value, (list, tuple)):
         return f"({', '.join(map(describe, value))})"
     if isinstance(value, str):
@@ -81,3 +87,19 @@ def digest(value: Any) -> str:
     for chunk in _bytes(value):
         state.update(chunk)
     return state.hexdigest()[:16]
+
+
+def clean_name(name: object) -> str:
+    return ".".join(part for part in str(name).split(".") if part != "_orig_mod")
+
+
+def saved_tensors(
+    value: Any, name: str = "", depth: int = 0
+) -> Iterator[tuple[str, str]]:
+    """Yield the clean name and the digest of each tensor in a checkpoint."""
+    if isinstance(value, torch.Tensor):
+        yield name, digest(value)
+    elif isinstance(value, (Mapping, list, tuple)) and depth < _MAX_DEPTH:
+        items = value.items() if isinstance(value, Mapping) else enumerate(value)
+        for key, item in items:
+            yield from saved_tensors(item, f"{name}[{clean_name(key)!r}]", depth + 1)

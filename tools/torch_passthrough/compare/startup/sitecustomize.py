@@ -1,6 +1,6 @@
 """Python runs this first, in every process of a command that ``compare`` started.
 
-It seeds each library as that is imported, and so imports none of them itself.
+It guards and seeds each library as that is imported, and so imports none itself.
 """
 
 from __future__ import annotations
@@ -15,15 +15,23 @@ from importlib.util import find_spec, module_from_spec
 from types import ModuleType
 from typing import Any
 
+import _passthrough_guard as guard
+import _passthrough_savers as savers
+from _passthrough_stop import report_errors
+
 
 def _observe(torch: Any) -> None:
     torch.manual_seed(0)
+    savers.guard_torch(torch)
     importlib.import_module("_passthrough_observer").install()
 
 
 _AFTER_IMPORT: dict[str, Callable[[Any], object]] = {
     "numpy.random": lambda module: module.seed(0),
+    "safetensors": savers.guard_safetensors,
+    "safetensors.torch": savers.guard_safetensors_torch,
     "torch": _observe,
+    "torch.distributed.checkpoint.state_dict_saver": savers.guard_dcp,
     # Wrappers decide the names. Really compiling would only take time.
     "torch._dynamo": lambda module: module.set_stance("force_eager"),
 }
@@ -61,6 +69,8 @@ def _run_the_hidden_sitecustomize() -> None:
 
 
 if __name__ == "sitecustomize":
+    guard.install()
+    report_errors()
     random.seed(0)
     sys.meta_path.insert(0, _AfterImport())
     _run_the_hidden_sitecustomize()

@@ -30,7 +30,7 @@ class TestWarningPeriod(TestCase):
         self.assertEqual(self.output_with(), "0 _orig_mod.weight FutureWarning\n")
 
     def test_silent_once_the_user_has_chosen(self):
-        off = self.output_with(TORCH_COMPILE_CLEAN_KEYS="0")
+        off = self.output_with(TORCH_COMPILE_CLEAN_KEYS="load")
         on = self.output_with(TORCH_COMPILE_CLEAN_KEYS="1")
         self.assertEqual((off, on), ("0 _orig_mod.weight\n", "0 weight\n"))
 

@@ -1,20 +1,22 @@
 # This file goes when clean keys become the default. See Note [Clean keys].
-import functools
 import os
 import warnings
 
 
-_HAS_CHOSEN = bool(os.environ.get("TORCH_COMPILE_CLEAN_KEYS"))
+HAS_CHOSEN = bool(os.environ.get("TORCH_COMPILE_CLEAN_KEYS"))
+_has_warned = False
 
 
-@functools.cache
-def warn_that_keys_will_change() -> None:
-    if not _HAS_CHOSEN:
+def warn_that_keys_will_change(*args: object) -> None:
+    global _has_warned
+    if not _has_warned:
+        _has_warned = True
         warnings.warn(
             "In a future release, the state_dict keys and parameter names of a "
-            'compiled model will no longer contain "_orig_mod.". Existing checkpoints '
+            'compiled model will no longer contain "_orig_mod.", and isinstance, == '
+            "and hash will treat it as the module that it wraps. Existing checkpoints "
             "will still load. Set TORCH_COMPILE_CLEAN_KEYS=1 to get that behavior "
-            "now, or TORCH_COMPILE_CLEAN_KEYS=0 to keep the current one.",
+            "now, or TORCH_COMPILE_CLEAN_KEYS=load to keep the current one.",
             FutureWarning,
             stacklevel=3,
         )

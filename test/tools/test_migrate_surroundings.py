@@ -1,0 +1,154 @@
+"""`migrate` keeps rights and links, and leaves alone what is not its business."""
+
+import ctypes
+import os
+import struct
+
+import pytest
+from checkpoints import tensors
+from tool_helpers import one_error, snapshot, spawn
+
+import torch
+from torch_passthrough.migrate import commands, survey
+
+
+needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="has to play another user")
+OWNER, GROUP = 4001, 4002
+
+
+@pytest.fixture
+def run(tmp_path):
+    (tmp_path / "run").mkdir()
+    torch.save(tensors(), tmp_path / "run/model.pt")
+    return tmp_path / "run"
+
+
+def as_a_user(*groups):
+    """Options for ``spawn``. Root gives up its power over owners and permissions."""
+
+    def drop():
+        if os.geteuid() == 0:
+            os.setgroups(groups)
+            for capability in range(5):
+                ctypes.CDLL(None).prctl(24, capability, 0, 0, 0)
+
+    return {"preexec_fn": drop}
+
+
+@needs_root
+def test_file_of_another_owner_keeps_its_group(run):
+    os.chown(path := run / "model.pt", OWNER, GROUP)
+    path.chmod(0o660)
+    result = spawn("migrate", "--in-place", run, **as_a_user(GROUP))
+    assert result.returncode == 0 and "now belongs to you" in result.stderr
+    assert (path.stat().st_gid, path.stat().st_mode & 0o777) == (GROUP, 0o660)
+    assert list(torch.load(path)) == ["a", "b"]
+
+
+@needs_root
+def test_group_is_not_locked_out(run):
+    os.chown(path := run / "model.pt", 0, GROUP)
+    path.chmod(0o640)
+    before = snapshot(run)
+    one_error(
+        spawn("migrate", "--in-place", run, **as_a_user()), "no longer read", code=2
+    )
+    assert snapshot(run) == before
+
+
+def test_access_list_is_kept_and_none_is_gained(cli, run):
+    entries = [(1, 6, -1), (2, 4, OWNER), (4, 0, -1), (16, 4, -1), (32, 0, -1)]
+    acl = struct.pack("<I", 2) + b"".join(struct.pack("<HHi", *e) for e in entries)
+    torch.save(tensors(), run / "private.pt")
+    try:
+        os.setxattr(run / "model.pt", "system.posix_acl_access", acl)
+        os.setxattr(run, "system.posix_acl_default", acl)
+    except OSError:
+        pytest.skip("needs a file system with access lists")
+    assert cli("migrate", "--in-place", run)[0] == 0
+    assert os.getxattr(run / "model.pt", "system.posix_acl_access") == acl
+    assert "system.posix_acl_access" not in os.listxattr(run / "private.pt")
+
+
+def test_hard_links(cli, run, tmp_path):
+    for link in (run / "best.pt", tmp_path / "backup.pt"):
+        os.link(run / "model.pt", link)
+    code, text = cli("migrate", "--in-place", run)
+    assert code == 0 and "1 hard link to it elsewhere kept the old keys" in text
+    assert (run / "best.pt").samefile(run / "model.pt")
+    assert list(torch.load(run / "model.pt")) == ["a", "b"]
+    assert list(torch.load(tmp_path / "backup.pt")) == list(tensors())
+
+
+@pytest.mark.parametrize("name", ["lost+found", "project", "model.bin"])
+def test_refusal_names_exclude_which_goes_past_it(run, tmp_path, name):
+    if name == "lost+found":
+        (run / name).mkdir(0)
+    elif name == "project":
+        (run / name).symlink_to("..")
+    else:  # As llama2.c exports it.
+        (run / name).write_bytes(struct.pack("<7i", *range(1, 8)) + bytes(64))
+    copy = tmp_path / "copy"
+    for words, code in (
+        (["--check", run], 1),
+        ([run, copy], 0),
+        (["--in-place", run], 0),
+    ):
+        result = spawn("migrate", *words, **as_a_user())
+        assert result.returncode == 2 and "use --exclude" in result.stderr
+        result = spawn("migrate", *words, "--exclude", name, **as_a_user())
+        assert result.returncode == code, result.stderr
+        if copy in words:
+            assert ("the copy does not have it" in result.stdout) == (
+                name == "lost+found"
+            )
+    assert list(torch.load(copy / "model.pt")) == list(torch.load(run / "model.pt"))
+    assert name == "lost+found" or (copy / name).exists()
+    assert name != "project" or (copy / name).resolve() == tmp_path
+
+
+@pytest.mark.parametrize("mode", ["--check", "--in-place", "copy"])
+@pytest.mark.parametrize("when", ["listed", "surveyed", "planned"])
+def test_unrelated_file_that_vanishes(cli, run, monkeypatch, mode, when):
+    (log := run / "z.log").write_text("x")
+    owner, name = {
+        "listed": (survey.Survey, "_add"),
+        "surveyed": (survey.Survey, "searched"),
+        "planned": (commands, "_progress"),
+    }[when]
+    step = getattr(owner, name)
+    monkeypatch.setattr(owner, name, lambda *args: (log.unlink(True), step(*args))[1])
+    words = [run, run.with_name("copy")] if mode == "copy" else [mode, run]
+    code, text = cli("migrate", *words)
+    assert code == (mode == "--check") and "z.log" not in text
+
+
+def test_last_line_says_that_a_file_is_partly_converted(cli, run):
+    torch.save({**tensors(), "frozen": ["_orig_mod.a"]}, run / "partly.pt")
+    torch.save(tensors(), other := run.with_name("other.pt"))
+    code, text = cli("migrate", "--in-place", run, other)
+    assert code == 0 and text.splitlines()[-1].startswith(
+        f"Only partly converted: 1 file, such as {run / 'partly.pt'}."
+    )
+
+
+def test_second_object_in_a_file(cli, run):
+    with open(path := run / "two.pt", "wb") as file:
+        for _ in range(2):
+            torch.save(tensors(), file, _use_new_zipfile_serialization=False)
+    assert "bytes after its first object" in cli("migrate", "--check", path)[1]
+    assert "partly" in cli("migrate", "--in-place", path)[1].splitlines()[-1]
+
+
+@pytest.mark.parametrize(
+    ("key", "notice"),
+    [
+        ("lora_unet__orig_mod_fc", True),
+        ("_orig_mod_fc", True),
+        ("my_orig_mod_fc", False),
+    ],
+)
+def test_key_whose_dots_were_replaced(cli, run, key, notice):
+    torch.save({key: torch.ones(1)}, run / "model.pt")
+    code, text = cli("migrate", "--check", run)
+    assert code == 0 and (f"notice: {key!r}" in text) == notice
