@@ -53,9 +53,13 @@ def test_offloading_loader_and_a_hook_under_generate(compare, tmp_path):
     assert "1 module runs forward hooks in one run only, such as LlamaFor" in text
 
 
-def test_lightning(compare):
+@pytest.mark.skipif(not importlib.util.find_spec("timm"), reason="needs timm")
+def test_lightning_and_timm(compare):
     code, text = compare("""
         import lightning, torch
+        from timm_run import start
+
+        vit, vit_optimizer = start()
 
         class Lit(lightning.LightningModule):
             def __init__(self):
@@ -73,19 +77,9 @@ def test_lightning(compare):
         batches = torch.utils.data.DataLoader(torch.rand(4, 2))
         lightning.Trainer(max_epochs=1, accelerator="cpu").fit(Lit(), batches)
     """)
-    assert code == 1 and "1 parameter has other gradients, such as net.bias\n" in text
-    assert not list(Path().rglob("*.ckpt"))
-
-
-@pytest.mark.skipif(not importlib.util.find_spec("timm"), reason="needs timm")
-def test_timm(compare):
-    code, text = compare("""
-        import torch
-        from timm_run import start
-
-        model, optimizer = start()
-        model(torch.rand(2, 3, 8, 8)).sum().backward()
-        optimizer.step()
-    """)
-    assert code == 1 and "TORCH_COMPILE_CLEAN_KEYS=load" in text
+    assert (
+        code == 1 and "1 parameter has other gradients, such as net.bias in Lit" in text
+    )
     assert "2 parameters have other optimizer options, such as cls_token" in text
+    assert "TORCH_COMPILE_CLEAN_KEYS=load" in text
+    assert not list(Path().rglob("*.ckpt"))

@@ -47,7 +47,10 @@ def test_install_is_untouched(site, env):
     env["PYTHONDONTWRITEBYTECODE"] = ""
     assert spawn("run", sys.executable, "-c", code, env=env).returncode == 0
     assert snapshot(site) == before
-    assert b"respell_state_dict" in (where(env) / "torch/nn/modules/module.py").read_bytes()
+    assert (
+        b"respell_state_dict"
+        in (where(env) / "torch/nn/modules/module.py").read_bytes()
+    )
 
 
 def test_arguments_input_and_signals_pass_through(env):

@@ -127,7 +127,7 @@ def _say_if_partly_converted(plans: list[_Plan]) -> None:
     if paths := [path for plan in plans for path in plan.partly_converted]:
         print(
             f"Only partly converted: {count(len(paths), 'file')}, such as {paths[0]}. "
-            "The notices above say what was left. Check that it loads."
+            "The lines above say what was left. Check that it loads."
         )
 
 

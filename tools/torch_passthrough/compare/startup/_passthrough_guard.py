@@ -26,6 +26,8 @@ from _passthrough_stop import RUN, stop
 MAX_COPY_BYTES = 1 << 30
 _WRITES = os.O_WRONLY | os.O_RDWR | os.O_TRUNC | os.O_CREAT | os.O_APPEND
 _SCRATCH = os.path.dirname(RUN)
+_HAS_DIVERTED = os.path.join(RUN, "has-diverted")
+_exists = os.access
 _thread = threading.local()
 
 # New files are made for real, unless they may be part of a checkpoint.
@@ -109,6 +111,7 @@ class _File:
                     stop(f"where it would change {self.path}, which is over 1 GiB")
                 shutil.copyfile(self.path, self.stand_in)
             self._note(self._diverted)
+            self._note(_HAS_DIVERTED)
         return self.stand_in
 
     def to_read(self) -> Any:
@@ -133,8 +136,11 @@ def _is_path(value: object) -> bool:
 
 
 def path_to_read(path: Any) -> Any:
+    # Importing torch looks at 20,000 paths, and resolving them would take seconds.
+    if not _is_path(path) or not _exists(_HAS_DIVERTED, os.F_OK):
+        return path
     with _own_calls():
-        return _File(path).to_read() if _is_path(path) else path
+        return _File(path).to_read()
 
 
 def path_to_save(path: Any) -> Any:
