@@ -78,7 +78,8 @@ def test_lightning_and_timm(compare):
         lightning.Trainer(max_epochs=1, accelerator="cpu").fit(Lit(), batches)
     """)
     assert (
-        code == 1 and "1 parameter has other gradients, such as net.bias in Lit" in text
+        code == 1
+    assert "1 parameter has other gradients, such as net.bias in Lit" in text
     )
     assert "2 parameters have other optimizer options, such as cls_token" in text
     assert "TORCH_COMPILE_CLEAN_KEYS=load" in text

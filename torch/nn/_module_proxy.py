@@ -70,7 +70,7 @@ class ModuleProxy(Wrapper, Module):
     def __delattr__(self, name: str) -> None:
         """Delete the attribute where ``getattr`` finds it."""
         if name == "forward":  # This is how mock.patch ends.
-            self.forward = own_vars(self)["_compiled_forward"]
+            own_vars(self)["forward"] = self._compiled_forward
         elif name in own_vars(self):
             object.__delattr__(self, name)
         else:
@@ -257,8 +257,9 @@ def _in_named_modules(
 def _forward_override(name: str, finish: Callable[[Any, Any], Any]) -> None:
     @functools.wraps(getattr(Module, name))
     def method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        default, override = getattr(Module, name), getattr(unwrap(self), name)
-        if getattr(override, "__func__", None) is default:
+        default: Callable[..., Any] = getattr(Module, name)
+        override = getattr(unwrap(self), name)
+        if inspect.ismethod(override) and override.__func__ is default:
             return default(self, *args, **kwargs)
         return finish(self, override(*args, **kwargs))
 

@@ -59,7 +59,7 @@ class HookedWrapperVariable(VariableTracker):
             "_forward_hooks_with_kwargs",
         )
         parts = [self._own(tx, name) for name in names]
-        call: Any = UserFunctionVariable(call_with_hooks)
+        call: Any = UserFunctionVariable(call_with_hooks)  # type: ignore[arg-type]
         return call.call_function(tx, [*parts, *args], kwargs)  # type: ignore[no-any-return]
 
     def call_method(self, tx: Any, name: str, args: Any, kwargs: Any) -> Any:
