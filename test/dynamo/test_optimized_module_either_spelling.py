@@ -189,6 +189,14 @@ class TestEitherSpelling(CleanKeysTestCase):
                 self.assertEqual(model.load_state_dict(part, False)[1], [])
                 self.assertEqual({k: model.state_dict()[k] for k in keys}, part)
 
+    @quick
+    @given(trees())
+    def test_own_dict_of_random_trees(self, tree):
+        model, state = build_tree(tree, "saving", seed=1), saved_tree(tree, "saving")
+        model.load_state_dict(state)
+        for result in (model.state_dict(), state):
+            self.assertSameState(result, saved_tree(tree, "saving"))
+
     @parametrize("target", LAYOUTS)
     def test_compiled_ddp_loads_into_the_bare_model(self, target):
         for source in ("eager", "blocks"):

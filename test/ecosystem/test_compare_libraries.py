@@ -77,10 +77,8 @@ def test_lightning_and_timm(compare):
         batches = torch.utils.data.DataLoader(torch.rand(4, 2))
         lightning.Trainer(max_epochs=1, accelerator="cpu").fit(Lit(), batches)
     """)
-    assert (
-        code == 1
+    assert code == 1
     assert "1 parameter has other gradients, such as net.bias in Lit" in text
-    )
     assert "2 parameters have other optimizer options, such as cls_token" in text
     assert "TORCH_COMPILE_CLEAN_KEYS=load" in text
     assert not list(Path().rglob("*.ckpt"))

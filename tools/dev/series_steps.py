@@ -79,7 +79,7 @@ because its old checkpoints have to keep loading.
             (KEYS, "\nfrom ._ambiguous_keys import …\n", ""),
             (KEYS, "return drop_all_but_real_children(…)", "return names"),
             (LOADING, "from torch.nn._ambiguous_keys import …\n", ""),
-            (LOADING, "if not finds_more_tensors(…return {}", "return {}"),
+            (LOADING, "if not finds_more_tensors(…return None", "return None"),
         ],
     ),
     Step(

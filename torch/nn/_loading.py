@@ -51,11 +51,11 @@ def _fits(model: Module, state_dict: Mapping[str, Any]) -> bool:
 
 def _safe_renames(
     model: Module, new_keys: dict[str, str], prefix: str = ""
-) -> dict[str, str]:
-    """Leave out the renames that could change a load which works as it is."""
+) -> dict[str, str] | None:
+    """Leave out renames that could change a working load. None means all of them."""
     if not all(map(adds_segment, segment_parents(model).values())):
         if not finds_more_tensors(model, new_keys, prefix):
-            return {}
+            return None
     # Of two spellings of one key, the model's own wins. The other is unexpected.
     winner = {new: key for key, new in new_keys.items()}
     winner.update((key, key) for key, new in new_keys.items() if key == new)
@@ -79,7 +79,8 @@ def respell_state_dict(
     if ENABLED:
         warn_if_spellings_differ(state_dict, new_keys, stacklevel)
         return renamed(state_dict, new_keys, metadata)
-    return renamed(state_dict, _safe_renames(model, new_keys), metadata)
+    safe = _safe_renames(model, new_keys)
+    return state_dict if safe is None else renamed(state_dict, safe, metadata)
 
 
 def load_respelled(
@@ -154,8 +155,8 @@ def rewrite_old_keys(
         return
     if stray := _stray_keys(wrapper, state_dict, prefix):
         new_keys, metadata = respell(wrapper, state_dict, prefix)
-        safe = _safe_renames(wrapper, new_keys, prefix)
-        _rename_in_place(state_dict, {k: safe.get(k, k) for k in stray}, metadata)
+        if safe := _safe_renames(wrapper, new_keys, prefix):
+            _rename_in_place(state_dict, {k: safe.get(k, k) for k in stray}, metadata)
 
 
 def _rename_in_place(state_dict: Any, new_keys: dict[str, str], metadata: Any) -> None:
