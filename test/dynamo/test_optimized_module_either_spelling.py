@@ -3,6 +3,7 @@
 """Any model loads clean keys and old keys. See Note [Clean keys]."""
 
 import copy
+import gc
 import os
 import subprocess
 import sys
@@ -116,6 +117,13 @@ class TestEitherSpelling(CleanKeysTestCase):
             keys = model.load_state_dict(state, strict=False)
             self.assertEqual(sorted(keys.unexpected_keys), sorted(other))
             self.assertEqual(model.stem.bias, build().stem.bias)
+
+    def test_load_leaves_no_garbage_that_holds_tensors(self):
+        for source, target in (("eager", "blocks"), ("root", "eager")):
+            state, model = saved(source), build(target)
+            gc.collect()
+            model.load_state_dict(state)
+            self.assertEqual(gc.collect(), 0)
 
     def test_half_of_the_keys_in_each_spelling(self):
         model = compiled(nn.Linear(1, 1))

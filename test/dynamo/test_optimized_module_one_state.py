@@ -238,6 +238,11 @@ class TestInsideCompiledCode(CleanKeysTestCase):
 
         self.assertEqual(compiled(call, fullgraph=True)(block), call(twin))
 
+    def test_indexing_does_not_call(self):
+        block = compiled(nn.Sequential(Scaled()))
+        block.register_forward_hook(lambda *args: args[2] + 1)
+        self.assertEqual(compiled(lambda x: block[0](x) * len(block))(X), X * 2)
+
     def test_pre_hook_alone(self):
         block = compiled(Scaled())
         block.register_forward_pre_hook(lambda _, args: args[0] + 1)

@@ -10,6 +10,7 @@ from tiny_models import (
     adapter_logits,
     checkpoint_logits,
     compile_as,
+    Counting,
     lightning_logits,
     llama,
     logits,
@@ -165,6 +166,14 @@ def test_telling_a_wrapper_from_its_module():
     assert [type(m).__name__ for m in both] == ["Identity", "OptimizedModule"]
     assert wrapper._orig_mod is module
     assert [m for m in both if m is not wrapper][0] is module
+
+
+def test_compiling_in_place_for_code_that_compares_modules():
+    """As sentence-transformers keeps the model in its loss, unless the two differ."""
+    in_the_loss = model = llama(0)
+    model.compile(backend=Counting())
+    with runs_compiled():
+        (model if in_the_loss != model else in_the_loss)(TOKENS)
 
 
 def test_hooks_from_before_compiling():

@@ -28,32 +28,32 @@ def path_steps(name: str) -> Iterator[tuple[str, str]]:
     yield path, member
 
 
+def _owner(module: Module, word: str, is_skipped: Callable[[Module], bool]) -> Module:
+    """Look inside DDP, FSDP and activation checkpointing, which keys may omit."""
+    while is_skipped(module):
+        module = module.get_submodule("_orig_mod")
+    if word not in module._modules:
+        is_ddp = isinstance(module, torch.nn.parallel.DistributedDataParallel)
+        for level, child in module._modules.items():
+            if child is not None and (is_ddp or level.endswith("_wrapped_module")):
+                return _owner(child, word, is_skipped)
+    return module
+
+
 def find_member(
     model: Module, name: str, is_skipped: Callable[[Module], bool] = lambda _: False
 ) -> Any:
     """Return the module ``"a.b."`` or the tensor ``"a.b"``, or None."""
-
-    def owner(module: Module, word: str) -> Module:
-        """Look inside DDP, FSDP and activation checkpointing, which keys may omit."""
-        while is_skipped(module):
-            module = module.get_submodule("_orig_mod")
-        if word not in module._modules:
-            is_ddp = isinstance(module, torch.nn.parallel.DistributedDataParallel)
-            for level, child in module._modules.items():
-                if child is not None and (is_ddp or level.endswith("_wrapped_module")):
-                    return owner(child, word)
-        return module
-
     *path, member = name.split(".")
     module: Any = model
     for word in path:
-        children = owner(module, word)._modules
+        children = _owner(module, word, is_skipped)._modules
         if word not in children or children[word] is None:
             return None
         module = children[word]
     if not member:
         return module
-    module = owner(module, member)
+    module = _owner(module, member, is_skipped)
     for tensors in (module._parameters, module._buffers):
         if member in tensors:
             return tensors[member]

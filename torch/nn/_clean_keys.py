@@ -61,16 +61,14 @@ def adds_segment(module: Module) -> bool:
 def segment_parents(model: Module) -> dict[str, Module]:
     """The modules that have a child ``_orig_mod``, by their prefix."""
     found = {}
-
     # Every load calls this, and named_modules() is several times slower.
-    def visit(module: Module, prefix: str, above: tuple[int, ...]) -> None:
+    pending: list[tuple[str, Module, tuple[int, ...]]] = [("", model, ())]
+    for prefix, module, above in pending:
         if SEGMENT in module._modules:
             found[prefix] = module
         for name, child in module._modules.items():
             if child is not None and child._modules and id(child) not in above:
-                visit(child, f"{prefix}{name}.", (*above, id(child)))
-
-    visit(model, "", ())
+                pending.append((f"{prefix}{name}.", child, (*above, id(child))))
     return found
 
 
@@ -82,22 +80,22 @@ def segment_prefixes(names: Iterable[str]) -> set[str]:
     return found
 
 
+def _with_segments(name: str, wrappers: set[str], prefixes: dict[str, str]) -> str:
+    path, dot, member = name.rpartition(".")
+    if path not in prefixes:
+        prefix = _with_segments(path, wrappers, prefixes) + "." if path else dot
+        while prefix in wrappers:
+            prefix += OLD
+        prefixes[path] = prefix
+    return prefixes[path] + member
+
+
 def add_segments(names: list[str], wrappers: set[str]) -> list[str]:
     """Spell clean ``names`` as a model does that has ``wrappers`` at these prefixes."""
     if not wrappers:
         return names
     prefixes: dict[str, str] = {}
-
-    def spell(name: str) -> str:
-        path, dot, member = name.rpartition(".")
-        if path not in prefixes:
-            prefix = spell(path) + "." if path else dot
-            while prefix in wrappers:
-                prefix += OLD
-            prefixes[path] = prefix
-        return prefixes[path] + member
-
-    return [spell(name) for name in names]
+    return [_with_segments(name, wrappers, prefixes) for name in names]
 
 
 def _has_child_named_module(model: Module) -> bool:
