@@ -20,6 +20,8 @@ FIRST_RELEASE = "159fc69"
 NEEDS_TORCH = {
     "test_export_child_strict_False": "2.8",
     "test_export_root_strict_False": "2.8",
+    "test_export_leaves_no_fake_tensor_behind": "2.8",
+    "test_aot_compiled_wrapper_is_traced": "2.10",
     # On the CPU, its eager twin fails in the backward pass.
     "test_fsdp2_finds_compiled_modules": "2.7",
 }

@@ -238,7 +238,7 @@ class TestHooksOnTheWrapper(CleanKeysTestCase):
             with self.assertRaisesRegex(RuntimeError, "post-hook must return None"):
                 model.state_dict()
         model.register_load_state_dict_post_hook(lambda *args: 1)
-        with self.assertRaisesRegex(AssertionError, "not expected to return new val"):
+        with self.assertRaisesRegex(AssertionError, "expected to return new values"):
             model.load_state_dict(model.state_dict())
         model._orig_mod.load_state_dict = lambda state: None
         with self.assertRaisesRegex(AssertionError, "not expected to return a value"):

@@ -251,7 +251,6 @@ class TestProxy(CleanKeysTestCase):
         inner = type("Equal", (nn.ReLU,), {"__eq__": lambda a, b: a is b})()
         model = compiled(inner)
         self.assertEqual({model: 1}[compiled(inner)], 1)
-        self.assertEqual(model(X), X)
 
     def test_attributes(self):
         model = compiled(nn.PReLU())

@@ -85,5 +85,7 @@ class HookedWrapperVariable(VariableTracker):
         args = [self._own(tx, "_orig_mod"), VariableTracker.build(tx, name)]
         return test.call_function(tx, args, {})
 
+    call_hasattr = call_obj_hasattr  # Its name in 2.6.
+
     def python_type(self) -> type:
         return self.wrapper.__class__  # type: ignore[no-any-return]
