@@ -119,7 +119,13 @@ def test_same_and_nothing_is_saved(compare, tmp_path):
         fake = nn.Linear(4, 4)
         fake(torch.rand(4))
     if hasattr(torch.jit, "trace"):
-        torch.jit.trace(nn.Sequential(nn.Tanh()), x).save("ckpt.pt")
+        traced = torch.jit.trace(nn.Sequential(nn.Tanh()), x)
+        traced.save("ckpt.pt")
+        traced._save_for_lite_interpreter("ckpt.pt")
+        torch.jit.trace(torch.tanh, x).save("ckpt.pt")
+    with torch.package.PackageExporter("ckpt.pt") as package:
+        package.save_text("a", "b", "c")
+    assert torch.package.PackageImporter("ckpt.pt").load_text("a", "b") == "c"
     """
     code, text, runs = compare(MODEL, resume, save, odd_tensors, TRAIN)
     assert (code, runs) == (0, 2), text

@@ -38,6 +38,10 @@ def _show(value: Any, is_file: bool = True) -> Any:
     return value
 
 
+def _name_to_save(file: Any) -> Any:
+    return guard.path_to_save(file) if isinstance(file, str) else file
+
+
 def guard_torch(torch: Any) -> None:
     save = torch.save
 
@@ -53,8 +57,15 @@ def guard_torch(torch: Any) -> None:
     for package in (torch.jit, torch.export):
         _wrap(package, "save", 1, "f", guard.path_to_save)
         _wrap(package, "load", 0, "f", guard.path_to_read)
-    script_module = getattr(torch.jit, "RecursiveScriptModule", None)
-    _wrap(script_module, "save", 1, "f", guard.path_to_save)
+    # Scripted and traced code saves itself through these, and so does torch.package.
+    for kind, method in (
+        ("ScriptModule", "save"),
+        ("ScriptModule", "_save_for_mobile"),
+        ("ScriptFunction", "save"),
+        ("PyTorchFileWriter", "__init__"),
+    ):
+        _wrap(getattr(torch._C, kind, None), method, 1, "filename", _name_to_save)
+    _wrap(torch._C.PyTorchFileReader, "__init__", 1, "filename", guard.path_to_read)
 
 
 def guard_safetensors(safetensors: Any) -> None:
