@@ -68,7 +68,9 @@ def fingerprint(root: Node, storage: Callable[[Node], bytes]) -> bytes:
             known[node] = hashlib.sha256(b"".join([head, *parts])).digest()
         return known[node]
 
-    return visit(root)
+    digest = visit(root)
+    known.clear()  # `visit` refers to itself, so the nodes would wait for a collection.
+    return digest
 
 
 def _summary(nodes: list[Node]) -> Node | None:
