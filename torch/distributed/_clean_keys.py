@@ -25,7 +25,7 @@ from torch.nn._loading import respell_state_dict
 
 
 if TYPE_CHECKING:
-    from collections.abc import Callable, Collection
+    from collections.abc import Callable, Collection, Iterable
 
     from torch.distributed.checkpoint.metadata import Metadata
     from torch.distributed.checkpoint.planner import LoadPlan
@@ -50,15 +50,17 @@ def _new_names(
 
 
 def respell_model_state(
-    model: Module, state_dict: dict[str, Any], fqns: Collection[Any]
+    model: Module, state_dict: dict[str, Any], fqns: Iterable[str]
 ) -> Any:
-    """Return model state under the names that set_state_dict expects."""
+    """Spell the keys that name one of ``fqns`` as set_state_dict expects them."""
     if ENABLED:
         return respell_state_dict(model, state_dict)
     if MODE == "0":
         return state_dict
-    new_keys = _new_names(model, state_dict, fqns)
-    new_keys = {key: new for key, new in new_keys.items() if new not in state_dict}
+    own, keys = list(fqns), [key for key in state_dict if isinstance(key, str)]
+    exact = dict(zip(clean_names(model, own), own))
+    new_names = zip(keys, map(exact.get, clean_names(model, keys), keys))
+    new_keys = {key: new for key, new in new_names if new not in state_dict}
     metadata = getattr(state_dict, "_metadata", None)
     return renamed(state_dict, new_keys, metadata) if new_keys else state_dict
 
