@@ -116,15 +116,22 @@ of the module. See Note [A wrapper stands in for its module].
             (AMBIGUOUS, "\n\ndef _same(…+ 1,\n            )\n            return\n", ""),
             (LOADING, ", warn_if_spellings_differ", ""),
             (LOADING, "    ENABLED,\n", ""),
-            (LOADING, "    if ENABLED:\n        return is_clean\n", ""),
             (
                 LOADING,
                 "def respell_state_dict(…) -> Any:",
                 "def respell_state_dict(model: Module, state_dict: Mapping[str, Any])"
                 " -> Any:",
             ),
-            (LOADING, "    if ENABLED:\n        warn_if…new_keys, metadata)\n", ""),
-            (LOADING, "    if ENABLED:\n        if not _fits(…        return\n", ""),
+            (
+                LOADING,
+                "    if ENABLED:\n        if _is_clean(…new_keys, metadata)\n",
+                "",
+            ),
+            (
+                LOADING,
+                "    if ENABLED:\n        if not _is_clean(…        return\n",
+                "",
+            ),
             (DISTRIBUTED, "from torch.nn._ambiguous_keys import …\n", ""),
             (DISTRIBUTED, "from torch.nn._loading import …\n", ""),
             (DISTRIBUTED, "    ENABLED,\n", ""),

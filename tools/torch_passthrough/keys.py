@@ -33,10 +33,11 @@ def _check(state_dict: object) -> None:
 
 def _respelled(state_dict: Mapping[str, Any], model: Any) -> OrderedDict[str, Any]:
     rules = _from_patch("_clean_keys")
-    new_keys, metadata = rules.respell(model, state_dict)
+    parents = rules.segment_parents(model)
+    new_keys, metadata = rules.respell(model, parents, state_dict)
     _from_patch("_ambiguous_keys").warn_if_spellings_differ(state_dict, new_keys, 3)
     if metadata is not None:
-        for prefix, module in rules.segment_parents(model).items():
+        for prefix, module in parents.items():
             if rules.adds_segment(module):  # It has an entry of its own.
                 metadata[prefix[:-1]] = {"version": 1}
     result: OrderedDict[str, Any] = rules.renamed(state_dict, new_keys, metadata)

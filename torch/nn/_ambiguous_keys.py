@@ -120,9 +120,9 @@ def _same(a: object, b: object) -> bool:
 def warn_if_spellings_differ(
     state_dict: Mapping[str, Any], new_keys: dict[str, str], stacklevel: int
 ) -> None:
-    last_spelling = dict(zip(new_keys.values(), new_keys))
-    if len(last_spelling) == len(new_keys):
+    if len(set(new_keys.values())) == len(new_keys):
         return
+    last_spelling = dict(zip(new_keys.values(), new_keys))
     for key, new in new_keys.items():
         later = last_spelling[new]
         if later != key and not _same(state_dict[key], state_dict[later]):

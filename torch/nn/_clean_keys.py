@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 
     from torch.nn import Module
 
+    Parents = dict[str, Module]
+
 
 # Read once: FSDP caches names, and all threads have to agree on them.
 MODE = os.environ.get("TORCH_COMPILE_CLEAN_KEYS") or "1"
@@ -58,7 +60,7 @@ def adds_segment(module: Module) -> bool:
     return SEGMENT in module._modules and "dynamo_ctx" in vars(module)
 
 
-def segment_parents(model: Module) -> dict[str, Module]:
+def segment_parents(model: Module) -> Parents:
     """The modules that have a child ``_orig_mod``, by their prefix."""
     found = {}
     # Every load calls this, and named_modules() is several times slower.
@@ -80,22 +82,15 @@ def segment_prefixes(names: Iterable[str]) -> set[str]:
     return found
 
 
-def _with_segments(name: str, wrappers: set[str], prefixes: dict[str, str]) -> str:
-    path, dot, member = name.rpartition(".")
-    if path not in prefixes:
-        prefix = _with_segments(path, wrappers, prefixes) + "." if path else dot
-        while prefix in wrappers:
-            prefix += OLD
-        prefixes[path] = prefix
-    return prefixes[path] + member
-
-
 def add_segments(names: list[str], wrappers: set[str]) -> list[str]:
     """Spell clean ``names`` as a model does that has ``wrappers`` at these prefixes."""
-    if not wrappers:
-        return names
-    prefixes: dict[str, str] = {}
-    return [_with_segments(name, wrappers, prefixes) for name in names]
+    # Outer wrappers come first, since their segments are in the inner ones' prefixes.
+    for end in sorted(set(map(len, wrappers))):
+        names = [
+            f"{name[:end]}{OLD}{name[end:]}" if name[:end] in wrappers else name
+            for name in names
+        ]
+    return names
 
 
 def _has_child_named_module(model: Module) -> bool:
@@ -110,25 +105,29 @@ def _has_child_named_module(model: Module) -> bool:
 def without_ddp(model: Module, names: list[str]) -> list[str]:
     """Let what torch.compile(DDP(model)) saved load into the model itself."""
     ddp = f"{OLD}module."
-    old = [name for name in names if name.startswith(OLD) and name != OLD]
-    # DDP is above all of the weights. A child that was removed since need not be.
-    if not old or not all(name.startswith(ddp) for name in old):
+    if ddp not in "".join(names) or _has_child_named_module(model):
         return names
-    if _has_child_named_module(model):
+    # DDP is above all of the weights. A child that was removed since need not be.
+    old = [name for name in names if name.startswith(OLD) and name != OLD]
+    if not all(name.startswith(ddp) for name in old):
         return names
     return [OLD + n.removeprefix(ddp) if n.startswith(ddp) else n for n in names]
 
 
 def clean_names(model: Module, names: list[str]) -> list[str]:
     """Drop the segments that wrappers put into ``names``."""
+    return _clean_names(model, segment_parents(model), names)
+
+
+def _clean_names(model: Module, parents: Parents, names: list[str]) -> list[str]:
     names = without_ddp(model, names)
-    if not all(map(adds_segment, segment_parents(model).values())):
+    if not all(map(adds_segment, parents.values())):
         return drop_all_but_real_children(model, names, adds_segment)
     return [strip(name) if OLD in name else name for name in names]
 
 
 def respell(
-    model: Module, state_dict: Mapping[str, Any], prefix: str = ""
+    model: Module, parents: Parents, state_dict: Mapping[str, Any], prefix: str = ""
 ) -> tuple[dict[str, str], dict[str, Any] | None]:
     """Map each key under ``prefix`` to the model's spelling. Respell ``_metadata``."""
     metadata = getattr(state_dict, "_metadata", None)
@@ -136,9 +135,9 @@ def respell(
     # A wrapper's entry and its module's get one path. The longer, inner one wins.
     paths = sorted((p for p in metadata or () if f"{p}.".startswith(prefix)), key=len)
     names = keys + [f"{path}." if path else "" for path in paths]
-    clean = clean_names(model, [name.removeprefix(prefix) for name in names])
+    clean = _clean_names(model, parents, [name.removeprefix(prefix) for name in names])
 
-    wrappers = {p for p, m in segment_parents(model).items() if adds_segment(m)}
+    wrappers = {p for p, module in parents.items() if adds_segment(module)}
     own_keys = add_segments(clean[: len(keys)], set(map(as_saved, wrappers)))
     new_keys = {key: prefix + own for key, own in zip(keys, own_keys)}
     if metadata is None:
@@ -164,7 +163,7 @@ def renamed(
     new_keys: dict[str, str],
     metadata: dict[str, Any] | None,
 ) -> OrderedDict[str, Any]:
-    result = OrderedDict((new_keys.get(k, k), v) for k, v in state_dict.items())
+    result = OrderedDict([(new_keys.get(k, k), v) for k, v in state_dict.items()])
     if metadata is not None:
         result._metadata = metadata  # type: ignore[attr-defined]
     return result

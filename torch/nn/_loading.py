@@ -29,18 +29,20 @@ if TYPE_CHECKING:
     from collections.abc import Callable, Mapping
 
     from torch.nn import Module
+    from torch.nn._clean_keys import Parents
 
 
-def _fits(model: Module, state_dict: Mapping[str, Any]) -> bool:
-    """Whether the dict was saved with wrappers just where the model has them."""
+def _is_clean(state_dict: Mapping[str, Any]) -> bool:
     paths = getattr(state_dict, "_metadata", None) or ()
-    is_clean = not mentions_segment(state_dict.keys()) and not mentions_segment(paths)
-    if ENABLED:
-        return is_clean
-    parents = segment_parents(model)
-    if is_clean or not parents:
-        return is_clean and not parents
+    return not mentions_segment(state_dict.keys()) and not mentions_segment(paths)
+
+
+def _fits(model: Module, parents: Parents, state_dict: Mapping[str, Any]) -> bool:
+    """Whether the dict was saved with wrappers just where the model has them."""
+    if not parents:
+        return _is_clean(state_dict)
     keys = [key for key in state_dict if isinstance(key, str)]
+    paths = getattr(state_dict, "_metadata", None)
     return (
         segment_prefixes(keys) == set(map(as_saved, parents))
         and all(adds_segment(module) for module in parents.values())
@@ -50,36 +52,45 @@ def _fits(model: Module, state_dict: Mapping[str, Any]) -> bool:
 
 
 def _safe_renames(
-    model: Module, new_keys: dict[str, str], prefix: str = ""
+    model: Module, parents: Parents, new_keys: dict[str, str], prefix: str = ""
 ) -> dict[str, str] | None:
     """Leave out renames that could change a working load. None means all of them."""
-    if not all(map(adds_segment, segment_parents(model).values())):
+    if not all(map(adds_segment, parents.values())):
         if not finds_more_tensors(model, new_keys, prefix):
             return None
-    # Of two spellings of one key, the model's own wins. The other is unexpected.
-    winner = {new: key for key, new in new_keys.items()}
-    winner.update((key, key) for key, new in new_keys.items() if key == new)
+    if len(set(new_keys.values())) < len(new_keys):
+        # Of two spellings of one key, the model's own wins. The other is unexpected.
+        winner = {new: key for key, new in new_keys.items()}
+        winner.update((key, key) for key, new in new_keys.items() if key == new)
+        new_keys = {key: new for new, key in winner.items()}
     # Old keys under a name that is no module's, such as "ema.", are for a hook.
-    old = (key.removeprefix(prefix) for key in new_keys if OLD in key)
-    for_hooks = tuple(
+    words = {key[len(prefix) :].partition(".")[0] for key in new_keys if OLD in key}
+    if for_hooks := tuple(
         f"{prefix}{word}."
-        for word in {key.partition(".")[0] for key in old} - {SEGMENT}
+        for word in words - {SEGMENT}
         if not isinstance(getattr(model, word, None), torch.nn.Module)
-    )
-    return {key: new for new, key in winner.items() if not key.startswith(for_hooks)}
+    ):
+        return {k: new for k, new in new_keys.items() if not k.startswith(for_hooks)}
+    return new_keys
 
 
 def respell_state_dict(
     model: Module, state_dict: Mapping[str, Any], stacklevel: int = 3
 ) -> Any:
     """Return the dict if it is spelled as the model is, or else a copy that is."""
-    if MODE == "0" or _fits(model, state_dict):
+    if MODE == "0":
         return state_dict
-    new_keys, metadata = respell(model, state_dict)
     if ENABLED:
+        if _is_clean(state_dict):
+            return state_dict
+        new_keys, metadata = respell(model, segment_parents(model), state_dict)
         warn_if_spellings_differ(state_dict, new_keys, stacklevel)
         return renamed(state_dict, new_keys, metadata)
-    safe = _safe_renames(model, new_keys)
+    parents = segment_parents(model)
+    if _fits(model, parents, state_dict):
+        return state_dict
+    new_keys, metadata = respell(model, parents, state_dict)
+    safe = _safe_renames(model, parents, new_keys)
     return state_dict if safe is None else renamed(state_dict, safe, metadata)
 
 
@@ -92,13 +103,17 @@ def load_respelled(
 ) -> None:
     """Call ``load``, which fills ``reports``: missing keys, unexpected keys, errors."""
     missing_keys, unexpected_keys, _ = reports
+    # Hooks may edit either dict.
     given_keys = list(given)
-    moved = set() if respelled is given else respelled.keys() - given.keys()
+    new_keys = given_keys if respelled is given else list(respelled)
+
+    def moved() -> set[str]:
+        return set(new_keys).difference(given_keys)
 
     def lost_all_moved() -> bool:
-        missing = moved.intersection(map(as_saved, missing_keys))
+        missing = moved().intersection(map(as_saved, missing_keys))
         names = (as_saved(name) for name, _ in model.named_parameters())
-        return bool(missing) and moved.intersection(names) <= missing
+        return bool(missing) and moved().intersection(names) <= missing
 
     def load_as_given() -> None:
         for report in reports:
@@ -110,13 +125,13 @@ def load_respelled(
     try:
         load(model, respelled)
     except LookupError:
-        if not moved:
+        if not moved():
             raise
         load_as_given()
         if lost_all_moved():
             raise
     else:
-        if moved and lost_all_moved():
+        if missing_keys and lost_all_moved():
             load_as_given()
 
     if unexpected_keys and MODE == "load":
@@ -131,9 +146,10 @@ def load_respelled(
 def _stray_keys(wrapper: Module, state_dict: dict[str, Any], prefix: str) -> list[str]:
     """The keys for a wrapper's module that lack its segment, or have it twice."""
     own, twice = prefix + OLD, prefix + OLD + OLD
-    keys = [k for k in state_dict if isinstance(k, str) and k.startswith(prefix)]
+    keys = [key for key in state_dict if isinstance(key, str)]
     stray = [k for k in keys if not k.startswith(own) or k.startswith(twice)]
-    if any(key.startswith(own) for key in keys):  # The others may be for a hook.
+    stray = [k for k in stray if k.startswith(prefix)]
+    if stray and any(k.startswith(own) for k in keys):  # The others may be for a hook.
         return [k for k in stray if hasattr(wrapper, k[len(prefix) :].split(".")[0])]
     return stray
 
@@ -147,15 +163,17 @@ def rewrite_old_keys(
 ) -> None:
     """Every wrapper's last load pre-hook. It also serves hand-written recursions."""
     if ENABLED:
-        if not _fits(wrapper, state_dict):
-            new_keys, metadata = respell(wrapper, state_dict, prefix)
+        if not _is_clean(state_dict):
+            parents = segment_parents(wrapper)
+            new_keys, metadata = respell(wrapper, parents, state_dict, prefix)
             warn_if_spellings_differ(state_dict, new_keys, stacklevel=2)
             _rename_in_place(state_dict, new_keys, metadata)
             local_metadata.update((metadata or {}).get(prefix[:-1], {}))
         return
     if stray := _stray_keys(wrapper, state_dict, prefix):
-        new_keys, metadata = respell(wrapper, state_dict, prefix)
-        if safe := _safe_renames(wrapper, new_keys, prefix):
+        parents = segment_parents(wrapper)
+        new_keys, metadata = respell(wrapper, parents, state_dict, prefix)
+        if safe := _safe_renames(wrapper, parents, new_keys, prefix):
             _rename_in_place(state_dict, {k: safe.get(k, k) for k in stray}, metadata)
 
 
