@@ -46,3 +46,5 @@ def test_newly_failing_upstream_tests_come_with_their_cause(tmp_path):
         "test_one.test_skips (skipped: why)",
         "test_one.test_gone (did not run)",
     ]
+    idle = run(idle="__import__('logging').warning('no subprocesses were spawned')")
+    assert idle == {"test_one.test_idle": "skipped: it started no rank"}

@@ -48,6 +48,7 @@ TESTS = {
     "test/distributed/checkpoint/test_compatibility.py": "",
     "test/distributed/checkpoint/test_file_system_checkpoint_cpu.py": "thread_count_1",
     "test/distributed/checkpoint/test_state_dict.py": "",
+    "test/distributed/checkpoint/e2e/test_e2e_save_and_load.py": "InitState or no_dist",
     "test/distributed/fsdp/test_checkpoint_wrapper.py": "",
     "test/distributed/fsdp/test_fsdp_optim_state.py": "rekey or compatible",
     **dict.fromkeys(series.SPELL_OLD_NAMES, ""),
@@ -73,6 +74,9 @@ def outcome(case: ElementTree.Element) -> str:
         if part.tag in ("failure", "error", "skipped"):
             first_line = part.get("message", "").partition("\n")[0]
             return f"{part.tag}: {first_line}"
+    # A test on ranks that finds no GPU can start none, and then passes.
+    if "no subprocesses were spawned" in "".join(case.itertext()):
+        return "skipped: it started no rank"
     return PASSED
 
 
@@ -84,7 +88,7 @@ def outcomes(tree: Path, test: str, python_path: str) -> dict[str, str]:
     # From the test's own folder, the tree's unbuilt torch/ cannot be imported.
     options = ["-q", "--noconftest", f"--rootdir={path.parent}", f"--junitxml={report}"]
     command = [sys.executable, "-m", "pytest", *options, path.name]
-    command += ["-k", TESTS.get(test, "")]
+    command += ["-o", "junit_logging=all", "-k", TESTS.get(test, "")]
     subprocess.run(command, cwd=path.parent, env=env, capture_output=True)
     if not report.exists():
         return {}
