@@ -164,14 +164,27 @@ class TestEitherSpelling(CleanKeysTestCase):
 
     def test_error_of_a_hook_is_not_hidden(self):
         def hook(module, state, *args):
+            seen.extend(state)
             if "weight" in state:
                 state.pop("absent")
 
-        model = nn.PReLU()
+        model, seen = nn.PReLU(), []
         model.register_load_state_dict_pre_hook(hook)
         for key in ("weight", f"{OLD}weight"):
             with self.assertRaisesRegex(KeyError, "absent"):
                 model.load_state_dict({key: torch.ones(1)}, strict=False)
+        self.assertEqual(seen, ["weight", "weight", f"{OLD}weight"])
+
+    def test_hook_that_adds_the_segment_runs_once(self):
+        def add(module, state, *args):
+            calls.append(1)
+            for key in list(state):
+                state[OLD + key] = state.pop(key)
+
+        model, calls = compiled(nn.PReLU()), []
+        model.register_load_state_dict_pre_hook(add)
+        model.load_state_dict({"weight": torch.ones(1)})
+        self.assertEqual((model.weight.item(), calls), (1, [1]))
 
     def test_keys_that_are_meant_for_hooks(self):
         def take(module, state, prefix, metadata, *args):
@@ -189,12 +202,19 @@ class TestEitherSpelling(CleanKeysTestCase):
         model.register_load_state_dict_post_hook(lambda _, keys: keys[1].remove("x"))
         self.assertEqual(model.load_state_dict({**saved("nested"), "x": 1}), ([], []))
 
+    def test_old_keys_for_a_hook_of_an_eager_model(self):
+        model, seen = nn.PReLU(), []
+        model.register_load_state_dict_pre_hook(lambda _, state, *a: seen.extend(state))
+        model.load_state_dict({"weight": torch.ones(1), f"ema.{OLD}weight": 1}, False)
+        self.assertEqual(seen, ["weight", f"ema.{OLD}weight"])
+
     def test_own_dict_of_a_model_with_a_child_named_orig_mod(self):
         for paths in ([], ["outer"], ["outer._orig_mod", ""]):
             state = with_own_child(paths, clash=True).state_dict()
             for keys in (list(state), *([key] for key in state)):
                 model, part = with_own_child(paths, True), {k: state[k] for k in keys}
-                self.assertEqual(model.load_state_dict(part, False)[1], [])
+                result = model.load_state_dict({**part, "x": 1}, strict=False)
+                self.assertEqual(result.unexpected_keys, ["x"])
                 self.assertEqual({k: model.state_dict()[k] for k in keys}, part)
 
     @quick
@@ -217,6 +237,9 @@ class TestEitherSpelling(CleanKeysTestCase):
             model = wrapper(nn.ModuleDict({"module": build(seed=1)}))
             model.load_state_dict(saved_around_ddp("blocks"))
             self.assertHasWeightsOf(model.module, seed=0)
+        model = nn.Sequential(nn.ModuleDict({"module": nn.PReLU()}))
+        model.load_state_dict({f"{OLD}module.0.module.weight": torch.ones(1)})
+        self.assertEqual(model[0].module.weight, torch.ones(1))
         state = {f"{OLD}module.weight": torch.ones(1), f"{OLD}x": 1}
         self.assertEqual(
             nn.PReLU().load_state_dict(state, False), (["weight"], [*state])
@@ -248,6 +271,15 @@ class TestEitherSpelling(CleanKeysTestCase):
         model = build(layout, seed=1)
         self.assertEqual(load_by_own_recursion(model, saved()), [])
         self.assertHasWeightsOf(model, seed=0)
+
+    def test_own_recursion_with_keys_of_an_earlier_format(self):
+        def hook(module, state, prefix, *args):
+            state[f"{prefix}weight"] = state.pop(f"{prefix}gamma")
+
+        model = compiled(nn.PReLU())
+        model._orig_mod.register_load_state_dict_pre_hook(hook)
+        self.assertEqual(load_by_own_recursion(model, {"gamma": torch.ones(1)}), [])
+        self.assertEqual(model.weight, torch.ones(1))
 
     def test_modules_with_hooks_of_their_own(self):
         for make in (

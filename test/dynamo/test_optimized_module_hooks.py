@@ -96,6 +96,26 @@ class TestOverrides(CleanKeysTestCase):
             result = compiled(inner).load_state_dict(*args, **kwargs)
             self.assertEqual(result, (config, {"a": 1}))
 
+    @parametrize("is_compiled", [True, False])
+    def test_override_that_loads_through_a_parent(self, is_compiled):
+        class Nested(nn.PReLU):
+            def load_state_dict(self, state):
+                parent = nn.Sequential(compiled(self) if is_compiled else self)
+                keys = parent.load_state_dict({"0.x": state["x"]}, strict=False)
+                return keys._replace(unexpected_keys=["x"])
+
+        model, seen = compiled(Nested()), []
+        model.register_load_state_dict_post_hook(lambda _, keys: seen.extend(keys[1]))
+        model.load_state_dict({"x": 1})
+        self.assertEqual(seen, ["x"])
+
+    def test_override_gets_no_metadata_if_none_was_given(self):
+        inner = nn.PReLU()
+        inner.load_state_dict = lambda state: hasattr(state, "_metadata")
+        model = compiled(inner)
+        model.register_load_state_dict_pre_hook(lambda *args: None)
+        self.assertFalse(model.load_state_dict({"weight": 1}))
+
     def test_override_that_copies_its_module(self):
         class Averaged(Versioned):
             def load_state_dict(self, state_dict):

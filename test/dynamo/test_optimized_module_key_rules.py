@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import torch
 from torch import nn
-from torch.nn._clean_keys import clean_names, strip
+from torch.nn._clean_keys import clean_names, strip, without_ddp
 from torch.nn._loading import respell_state_dict
 from torch.testing._internal.common_utils import (
     instantiate_parametrized_tests,
@@ -25,6 +25,7 @@ sys.path.append(os.path.dirname(os.path.abspath(__file__)))
 from clean_keys_models import (
     build_tree,
     CleanKeysTestCase,
+    ExtraState,
     in_load_mode,
     is_ambiguous,
     quick,
@@ -83,6 +84,27 @@ class TestKeyRules(TestCase):
     )
     def test_real_child_in_a_partial_or_mixed_dict(self, names, expected):
         self.assertEqual(clean_names(with_real_child(), names), expected)
+
+    def test_real_child_of_a_module_with_extra_state(self):
+        model = ExtraState()
+        model._orig_mod = nn.PReLU()
+        self.assertEqual(
+            clean_names(model, ["_orig_mod._extra_state"]), ["_extra_state"]
+        )
+        self.assertEqual(clean_names(model, ["_orig_mod.x"]), ["_orig_mod.x"])
+
+    def test_real_child_beside_a_module_that_only_looks_compiled(self):
+        model = with_real_child()
+        model.fc.dynamo_ctx = None
+        self.assertEqual(clean_names(model, ["_orig_mod.fc.x"]), ["_orig_mod.fc.x"])
+
+    def test_only_keys_under_ddp_lose_its_level(self):
+        names = without_ddp(nn.PReLU(), ["_orig_mod.module.weight", "step"])
+        self.assertEqual(names, ["_orig_mod.weight", "step"])
+
+    def test_dict_without_metadata_gets_none(self):
+        clean = respell_state_dict(nn.PReLU(), {"_orig_mod.weight": 1})
+        self.assertEqual((clean, vars(clean)), ({"weight": 1}, {}))
 
     def test_real_child_inside_a_level_that_keys_omit(self):
         model = nn.ModuleDict({"_checkpoint_wrapped_module": with_real_child()})

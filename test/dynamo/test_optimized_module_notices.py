@@ -86,6 +86,11 @@ class TestTorchLoad(CleanKeysTestCase):
         with self.assertLogs(LOG):
             reload(dict(enumerate(items)) if kind is dict else kind(items), zipped)
 
+    def test_old_key_in_the_middle_of_a_long_state_dict(self):
+        keys = [f"{i}._orig_mod.w" if i == 500 else f"{i}.w" for i in range(1000)]
+        with self.assertLogs(LOG):
+            reload(dict.fromkeys(keys))
+
     def test_search_runs_no_code_of_what_was_read(self):
         def fail(*args):
             raise AssertionError("the search ran this")

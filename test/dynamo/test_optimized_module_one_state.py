@@ -174,6 +174,11 @@ class TestMethods(CleanKeysTestCase):
         model.train = lambda mode=True: model
         self.assertTrue(model.eval().training)
 
+    def test_method_that_is_set_on_the_module(self):
+        inner = nn.PReLU()
+        inner.extra_repr = lambda: "set"
+        self.assertEqual(compiled(inner).extra_repr(), "set")
+
     def test_signatures(self):
         model = compiled(Scaled())
         for name in ("forward", *METHODS):

@@ -241,7 +241,7 @@ class TestProxy(CleanKeysTestCase):
             self.assertTrue("a" in model and "b" not in model)
             with self.assertRaisesRegex(TypeError, "Iterate over its `_orig_mod`"):
                 list(model)
-        for key in ("b", 1):
+        for key in ("b", 1, torch.zeros(2)):
             with self.assertRaises(KeyError):
                 compiled(nn.ModuleDict())[key]
         with self.assertRaisesRegex(TypeError, "not subscriptable"):
@@ -251,6 +251,10 @@ class TestProxy(CleanKeysTestCase):
         inner = type("Equal", (nn.ReLU,), {"__eq__": lambda a, b: a is b})()
         model = compiled(inner)
         self.assertEqual({model: 1}[compiled(inner)], 1)
+
+    def test_module_with_a_hash_of_its_own(self):
+        inner = type("Hashed", (nn.ReLU,), {"__hash__": lambda self: 7})()
+        self.assertEqual({inner: 1}[compiled(inner)], 1)
 
     def test_attributes(self):
         model = compiled(nn.PReLU())

@@ -269,6 +269,11 @@ class TestOldCheckpoints(CleanKeysTestCase):
         self.assertEqual(load_by_own_recursion(model, state), [])
         self.assertHasWeightsOf(model, seed=0)
 
+    def test_both_spellings_in_a_loader_with_its_own_recursion(self):
+        state = {"weight": torch.zeros(1), "_orig_mod.weight": torch.ones(1)}
+        with self.assertWarnsRegex(UserWarning, "two spellings"):
+            load_by_own_recursion(compiled(nn.PReLU()), state)
+
     def test_parameter_named_orig_mod(self):
         model = nn.ParameterDict({"_orig_mod": nn.Parameter(torch.zeros(1))})
         model.load_state_dict({"_orig_mod._orig_mod": torch.ones(1)})

@@ -148,6 +148,8 @@ def shape():
         repr(pickle.loads(pickle.dumps(model))),
         type(compiled(model.blocks[0])).__name__,
     ]
+    model.blocks[0].register_forward_hook(lambda *args: args[2] + 1)
+    result.append(compiled(lambda x: model(x))(torch.ones(4)).tolist())
     result.append(list(get_model_state_dict(checkpointed(0))))
     with mock.patch.object(logging.Logger, "warning") as warning:
         torch.save(saved("root"), file := io.BytesIO())

@@ -95,7 +95,7 @@ class _WrapperLoad:
         metadata = getattr(state_dict, "_metadata", None)
         local_metadata = {} if metadata is None else metadata.get("", {})
         # Hooks edit the dict. Ours finds nothing to edit, unless another ran first.
-        if not all(map(is_built_in, hooks)) or SEGMENT in self.wrapper._modules:
+        if not all(map(is_built_in, hooks)):
             state_dict = OrderedDict(state_dict)
             if metadata is not None:
                 state_dict._metadata = metadata

@@ -126,6 +126,11 @@ class TestStateDictApi(CleanKeysTestCase):
         set_model_state_dict(model, get_model_state_dict(source))
         self.assertSameState(model.state_dict(), source.state_dict())
 
+    def test_flattened_optimizer_state_of_a_real_child(self):
+        model, key = with_own_child([], True), "outer._orig_mod.fc.bias"
+        flat = {f"state.{key}.step": 3}
+        self.assertEqual(dist._clean_keys.respell_optim_state(model, flat, [key]), flat)
+
     def test_optimizer_state_without_groups(self):
         # FSDP.optim_state_dict_to_load takes such a dict.
         old = {"state": {"_orig_mod.bias": {"step": 3}}}
@@ -213,6 +218,21 @@ class TestLoadPlan(CleanKeysTestCase):
         )
         with self.assertRaisesRegex(dcp.CheckpointException, "Missing key.*: mya"):
             self.load(stored, ["b", "mya"])
+
+    def test_partial_load_takes_no_key_of_another_module(self):
+        for stored, wanted in (
+            ({"_orig_mod.module.w": 1}, {"module.w": 1, "w": "unset"}),
+            ({"_orig_mod.a.w": 1}, {"a._orig_mod.w": "unset"}),
+            ({"a._orig_mod.w": 1}, {"a._orig_mod.w": 1, "a.w": "unset"}),
+        ):
+            self.assertEqual(self.load(stored, wanted, allow_partial_load=True), wanted)
+
+    def test_nested_extra_state(self):
+        stored = {"_orig_mod._extra_state": {"a": [{"b": 1}]}, "w": 2}
+        dcp.save(stored, checkpoint_id=self.folder)
+        state = {"_extra_state": {"a": [{"b": 0}]}, "w": 0}
+        dcp.load(state, checkpoint_id=self.folder)
+        self.assertEqual(state, {"_extra_state": {"a": [{"b": 1}]}, "w": 2})
 
     def test_two_old_spellings(self):
         stored = {"_orig_mod.a.w": 1, "a._orig_mod.w": 2}
