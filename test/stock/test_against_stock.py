@@ -46,7 +46,9 @@ from clean_keys_processes import (
 from torch.distributed.checkpoint.state_dict import (
     get_model_state_dict,
     get_state_dict,
+    set_model_state_dict,
     set_state_dict,
+    StateDictOptions,
 )
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 from torch.distributed.fsdp import OptimStateKeyType
@@ -103,7 +105,15 @@ def distributed_behaviour(folder):
         error = str(caught.failures[0][0])
     osd = {"state": {0: {}}, "param_groups": [{"params": [0]}]}
     rekeyed = FSDP.rekey_optim_state_dict(osd, OptimStateKeyType.PARAM_ID, build())
+    old = {"state": {}, "param_groups": [{"params": ["_orig_mod.stem.bias"]}]}
+    try:
+        by_id = FSDP.rekey_optim_state_dict(old, OptimStateKeyType.PARAM_ID, build())
+    except KeyError:
+        by_id = None
+    options = StateDictOptions(strict=False)
     return (
+        by_id,
+        list(set_model_state_dict(build(), saved("root"), options=options)),
         {k: torch.as_tensor(v).tolist() for k, v in state.items()},
         list(get_model_state_dict(checkpointed(0))),
         rekeyed is osd,
