@@ -96,7 +96,7 @@ class TestKeyRules(TestCase):
     def test_real_child_beside_a_module_that_only_looks_compiled(self):
         model = with_real_child()
         model.fc.dynamo_ctx = None
-        self.assertEqual(clean_names(model, ["_orig_mod.fc.x"]), ["_orig_mod.fc.x"])
+        self.assertEqual(clean_names(model, ["fc._orig_mod.x"]), ["fc.x"])
 
     def test_only_keys_under_ddp_lose_its_level(self):
         names = without_ddp(nn.PReLU(), ["_orig_mod.module.weight", "step"])
@@ -130,6 +130,11 @@ class TestKeyRules(TestCase):
 
 @in_load_mode
 class TestRealChildInLoadMode(CleanKeysTestCase):
+    def test_segment_of_a_wrapper_where_the_model_has_a_real_child(self):
+        model = with_real_child()
+        model.load_state_dict({"_orig_mod.outer.weight": torch.ones(1)}, strict=False)
+        self.assertEqual(model.outer.weight, torch.ones(1))
+
     @quick
     @given(trees().filter(lambda tree: not is_ambiguous(tree)))
     def test_random_trees(self, tree):

@@ -185,6 +185,7 @@ class TestMethods(CleanKeysTestCase):
             self.assertEqual(
                 *(inspect.signature(getattr(m, name)) for m in (model, Scaled()))
             )
+        self.assertTrue(inspect.isfunction(model.forward))
         lazy = compiled(nn.LazyLinear(1))
         self.assertEqual(list(inspect.signature(lazy.forward).parameters), ["input"])
         self.assertEqual(lazy(X).shape, (2, 1))
@@ -247,6 +248,14 @@ class TestInsideCompiledCode(CleanKeysTestCase):
         block = compiled(nn.Sequential(Scaled()))
         block.register_forward_hook(lambda *args: args[2] + 1)
         self.assertEqual(compiled(lambda x: block[0](x) * len(block))(X), X * 2)
+
+    def test_hook_does_not_change_a_direct_call_of_forward(self):
+        plain, hooked = compiled(Scaled()), compiled(Scaled())
+        for block in (plain, hooked):
+            block._orig_mod.register_forward_hook(lambda *args: args[2] + 10)
+        hooked.register_forward_hook(lambda *args: args[2] + 1)
+        call = compiled(lambda: (hooked.forward(X), plain.forward(X)), fullgraph=True)
+        self.assertEqual(*call())
 
     def test_pre_hook_alone(self):
         block = compiled(Scaled())

@@ -164,7 +164,7 @@ def shape():
     with mock.patch.object(logging.Logger, "warning") as warning:
         torch.save(saved("root"), file := io.BytesIO())
         torch.load(io.BytesIO(file.getvalue()))
-        build("root").load_state_dict({"_orig_mod.x": 1}, strict=False)
+        build("root").load_state_dict({"_orig_mod.x": 1, "x": 1}, strict=False)
     return [*result, warning.call_count]
 
 
@@ -337,3 +337,4 @@ def test_notice_is_visible_by_default_and_is_no_warning(tmp_path):
     ]
     result = subprocess.run(command, capture_output=True, text=True, check=True)
     assert result.stderr.count("will skip them") == 1
+    assert "torch-passthrough migrate" in result.stderr

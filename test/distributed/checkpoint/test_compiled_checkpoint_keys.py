@@ -104,6 +104,14 @@ class TestStateDictApi(CleanKeysTestCase):
             self.assertSameState(state, before)
             self.assertHasWeightsOf(model, seed=0)
 
+    def test_later_spelling_wins_under_activation_checkpointing(self):
+        state, model = with_old_keys(saved, "root", 1), checkpointed(2)
+        state.update(clean := checkpointed(0).state_dict())
+        state._metadata = clean._metadata
+        with self.assertWarnsRegex(UserWarning, "two spellings"):
+            set_model_state_dict(model, state)
+        self.assertHasWeightsOf(model, seed=0)
+
     def test_get_fqns_takes_either_spelling(self):
         model = build("nested")
         for name in ("blocks.0.fc.bias", "_orig_mod.blocks.0._orig_mod.fc.bias"):
