@@ -104,13 +104,13 @@ class TestStateDictApi(CleanKeysTestCase):
             self.assertSameState(state, before)
             self.assertHasWeightsOf(model, seed=0)
 
-    def test_later_spelling_wins_under_activation_checkpointing(self):
-        state, model = with_old_keys(saved, "root", 1), checkpointed(2)
-        state.update(clean := checkpointed(0).state_dict())
-        state._metadata = clean._metadata
+    def test_one_spelling_is_left_to_get_the_prefix_of_ddp(self):
+        state, respell = (
+            {"w": 1, "_orig_mod.w": 2},
+            dist._clean_keys.respell_model_state,
+        )
         with self.assertWarnsRegex(UserWarning, "two spellings"):
-            set_model_state_dict(model, state)
-        self.assertHasWeightsOf(model, seed=0)
+            self.assertEqual(respell(nn.PReLU(), state, ["w"]), {"w": 2})
 
     def test_get_fqns_takes_either_spelling(self):
         model = build("nested")
