@@ -123,7 +123,7 @@ def test_signal_ends_the_script_too(work, name):
         [*COMMAND, *command(work, script)],
         env={**os.environ, "TMPDIR": str(temporary)},
         start_new_session=True,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+        preexec_fn=heed_signals,
     ) as process:
         wait_for(work.with_name("ready").exists)
         scripts = [
@@ -132,6 +132,12 @@ def test_signal_ends_the_script_too(work, name):
         os.killpg(process.pid, getattr(signal, name))  # As a terminal does.
     wait_for(lambda: not any(map(is_alive, scripts)) and not any(temporary.iterdir()))
     assert state(work) == before
+
+
+def heed_signals():
+    """A child would inherit what nohup or a shell's `&` made the tests ignore."""
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, signal.SIG_DFL)
 
 
 def is_alive(process):
