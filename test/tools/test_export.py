@@ -71,7 +71,7 @@ def checkout(tmp_path):
     return root
 
 
-def test_series(checkout, tmp_path, cli):
+def test_series(checkout, tmp_path, cli, capsys):
     patches = export(checkout, tmp_path / "series").stdout.split()
     assert len(patches) == len(SAMPLES) and not git(checkout, "status", "--porcelain")
 
@@ -101,7 +101,9 @@ def test_series(checkout, tmp_path, cli):
             mode = {"TORCH_COMPILE_CLEAN_KEYS": "load"} if number <= 2 else {}
             summary = python("-m", "pytest", "-q", tests, **mode).splitlines()[-1]
             assert " passed" in summary
-            print(number, Path(tests).name, summary)
+            if EVERY_TEST:
+                with capsys.disabled():  # Or else `cli` would take the line.
+                    print(number, Path(tests).name, summary)
         ours = [name for name in changed if name not in STOCK.patch.hunks]
         config = ["--config", REPO / "tools/dev/upstream_ruff.toml", "--no-cache"]
         python("-m", "ruff", "check", *config, *ours)
