@@ -75,6 +75,19 @@ def test_anchor_fits_every_version():
         hunks.make_diff("f", [["a", "b"], ["A", "B"]], ["a", "new", "b"])
 
 
+@pytest.mark.parametrize("longer_above", [True, False])
+@pytest.mark.parametrize(
+    "known", [Hunk(("a",), ("a", "", "new")), Hunk(("b",), ("new", "", "b"))]
+)
+def test_an_insertion_at_a_blank_line_keeps_its_anchor(tmp_path, known, longer_above):
+    # difflib gives the blank line to the longer side.
+    old = ["x", "a", "", "b"] if longer_above else ["a", "", "b", "x"]
+    edited = apply_hunks("f", "\n".join(old).encode(), [known]).decode().split("\n")
+    path = tmp_path / "f.py.patch"
+    path.write_text(hunks.make_diff("f", [old], edited, [known]))
+    assert parse_hunks(path) == [known]
+
+
 def test_edit_and_regenerate(site, tmp_path):
     repo, tree = tmp_path / "repo", tmp_path / "tree"
     shutil.copytree(REPO / "torch", repo / "torch")

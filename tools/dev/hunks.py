@@ -31,6 +31,26 @@ REPO = Path(__file__).resolve().parents[2]
 CONTEXTS = [(0, 0), (0, 1), (1, 0), (0, 2), (2, 0), (1, 1)]
 
 
+def shift_to_known(
+    old: list[str], place: int, added: list[str], known: Sequence[Hunk]
+) -> int:
+    """How far to move an insertion so that it is a known hunk with the same result.
+
+    One that begins or ends with the line beside it can stand on either side of it.
+    """
+    result = old[:place] + added + old[place:]
+    for hunk in known:
+        for start in find(old, hunk.before):
+            end = start + len(hunk.before)
+            if old[:start] + list(hunk.after) + old[end:] != result:
+                continue
+            if hunk.after[: len(hunk.before)] == hunk.before:
+                return end - place
+            if hunk.after[-len(hunk.before) :] == hunk.before:
+                return start - place
+    return 0
+
+
 def make_diff(
     name: str,
     stocks: Sequence[list[str]],
@@ -50,6 +70,9 @@ def make_diff(
     for tag, i, end, j, new_end in matcher.get_opcodes():
         if tag == "equal":
             continue
+        if tag == "insert":
+            shift = shift_to_known(old, i, edited[j:new_end], known)
+            i, end, j, new_end = (index + shift for index in (i, end, j, new_end))
         options = [
             (up, down, quote)
             for up, down in CONTEXTS
