@@ -1,17 +1,11 @@
-"""Models and checks for the tests of Note [Clean keys]."""
+"""Models and checks for the tests of Note [Either spelling]."""
 
 import contextlib
 import copy
 import functools
-import multiprocessing
-import os
-import pickle
 import tempfile
-import unittest
 import warnings
 from collections import OrderedDict
-from concurrent.futures import ProcessPoolExecutor
-from unittest import mock
 
 from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
@@ -240,42 +234,6 @@ def no_warnings():
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         yield
-
-
-@functools.cache
-def _executor(mode):
-    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
-
-
-def as_pickle(function, *args):
-    return pickle.dumps(function(*args))  # By value, and not in shared memory.
-
-
-def in_mode(mode, function, *args):
-    """The switch is read once, so another mode needs another process."""
-    with mock.patch.dict(os.environ, TORCH_COMPILE_CLEAN_KEYS=mode):
-        return pickle.loads(_executor(mode).submit(as_pickle, function, *args).result())
-
-
-def with_old_keys(function, *args):
-    """Call ``function`` in a process where compiled models still have old keys."""
-    return in_mode("0", function, *args)
-
-
-def _run_test(cls, name):
-    cls(name).debug()
-
-
-def in_load_mode(cls):
-    """Run all tests of this class in one process, where the switch is at "load"."""
-
-    def forwarded(name):
-        return lambda self: in_mode("load", _run_test, cls, name)
-
-    if os.environ.get("TORCH_COMPILE_CLEAN_KEYS") != "load":
-        for name in unittest.TestLoader().getTestCaseNames(cls):
-            setattr(cls, name, forwarded(name))
-    return cls
 
 
 class CleanKeysTestCase(TestCase):

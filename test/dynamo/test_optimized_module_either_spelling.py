@@ -1,11 +1,10 @@
 # Owner(s): ["module: dynamo"]
 
-"""Any model loads clean keys and old keys. See Note [Clean keys]."""
+"""Any model loads clean keys and old keys. See Note [Either spelling]."""
 
 import copy
 import gc
 import os
-import subprocess
 import sys
 import unittest
 
@@ -17,7 +16,6 @@ from torch.testing._internal.common_utils import (
     instantiate_parametrized_tests,
     parametrize,
     run_tests,
-    TestCase,
 )
 
 
@@ -27,20 +25,18 @@ from clean_keys_models import (
     build_tree,
     CleanKeysTestCase,
     compiled,
-    in_load_mode,
     LAYOUTS,
     load_by_own_recursion,
     no_warnings,
     output,
     quick,
     saved,
-    saved_around_ddp,
     saved_tree,
     trees,
-    with_own_child,
     wrap,
     WRAPPED,
 )
+from clean_keys_processes import in_load_mode
 
 
 OLD = "_orig_mod."
@@ -147,33 +143,54 @@ class TestEitherSpelling(CleanKeysTestCase):
         self.assertEqual(model.load_state_dict(saved(source), False), ([], extra))
         self.assertHasWeightsOf(model, seed=0)
 
-    @parametrize("source", ["eager", "root"])
-    @parametrize("target", ["eager", "root"])
-    def test_hook_for_an_earlier_format(self, source, target):
-        def hook(module, state, prefix, *args):
-            calls.append(1)
-            state[f"{prefix}weight"] = state.pop(f"{prefix}gamma") + 1
-            del state[f"{prefix}bias"]
+    def test_hook_at_a_former_wrapper_is_called_again(self):
+        model, seen = nn.Sequential(nn.PReLU()), []
+        for module in (model, model[0]):
+            module.register_load_state_dict_pre_hook(lambda _, s, *a: seen.append([*s]))
+            module.register_load_state_dict_post_hook(lambda _, k: seen.append([*k[0]]))
+        model.load_state_dict({f"0.{OLD}weight": torch.ones(1)})
+        given = [f"0.{OLD}weight"]
+        self.assertEqual(seen, [given, given, ["0.weight"], [], []])
 
-        model, calls, prefix = nn.Linear(1, 1), [], OLD * (source == "root")
-        model.register_load_state_dict_pre_hook(hook)
-        model = compiled(model) if target == "root" else model
-        state = {f"{prefix}gamma": torch.ones(1, 1), f"{prefix}bias": None}
-        keys = model.load_state_dict({**state, f"{prefix}weight": None}, strict=False)
-        self.assertEqual((model.weight.item(), len(keys[0]), calls), (2, 1, [1]))
-
-    def test_error_of_a_hook_is_not_hidden(self):
+    def test_second_offer_has_the_given_values(self):
         def hook(module, state, *args):
-            seen.extend(state)
-            if "weight" in state:
-                state.pop("absent")
+            for key in list(state):
+                state[key.replace("gamma", "weight")] = state.pop(key) * 2
 
-        model, seen = nn.PReLU(), []
+        model = nn.PReLU()
         model.register_load_state_dict_pre_hook(hook)
-        for key in ("weight", f"{OLD}weight"):
-            with self.assertRaisesRegex(KeyError, "absent"):
-                model.load_state_dict({key: torch.ones(1)}, strict=False)
-        self.assertEqual(seen, ["weight", "weight", f"{OLD}weight"])
+        model.load_state_dict({f"{OLD}gamma": torch.ones(1)})
+        self.assertEqual(model.weight.item(), 2)
+
+    def test_key_that_a_hook_takes_is_not_touched(self):
+        def hook(module, state, *args):
+            if f"{OLD}a.weight" in state:
+                state["b.weight"] = state.pop(f"{OLD}a.weight")
+
+        model = nn.ModuleDict({name: nn.PReLU(init=0) for name in "abc"})
+        model.register_load_state_dict_pre_hook(hook)
+        state = {f"{OLD}{name}.weight": torch.ones(1) for name in "ac"}
+        self.assertEqual(model.load_state_dict(state, False), (["a.weight"], []))
+        self.assertEqual([p.item() for p in model.parameters()], [0, 1, 1])
+
+    @parametrize("extra", ["config", "trainer", "forward"])
+    def test_own_dict_with_one_more_key(self, extra):
+        class Inner(nn.PReLU):
+            config = 1
+            trainer = property(lambda self: 1 / 0)
+
+        model, seen = compiled(inner := Inner()), []
+        inner.register_load_state_dict_pre_hook(lambda _, s, *args: seen.extend(s))
+        keys = model.load_state_dict({**model.state_dict(), extra: 1}, strict=False)
+        self.assertEqual((keys, seen), (([], [extra]), [f"{OLD}weight"]))
+
+    @parametrize("source,target", [("eager", "root"), ("root", "eager")])
+    def test_assign_is_not_left_in_another_paths_metadata(self, source, target):
+        state, model = saved(source), build(target, seed=1)
+        model.load_state_dict(state, assign=True)
+        self.assertTrue(model.stem.bias.is_set_to(list(state.values())[1]))
+        changed = [p for p, v in state._metadata.items() if len(v) > 1]
+        self.assertEqual(changed, [""])
 
     def test_hook_that_adds_the_segment_runs_once(self):
         def add(module, state, *args):
@@ -185,6 +202,7 @@ class TestEitherSpelling(CleanKeysTestCase):
         model.register_load_state_dict_pre_hook(add)
         model.load_state_dict({"weight": torch.ones(1)})
         self.assertEqual((model.weight.item(), calls), (1, [1]))
+        self.assertEqual(load_by_own_recursion(model, {"weight": torch.ones(1)}), [])
 
     def test_keys_that_are_meant_for_hooks(self):
         def take(module, state, prefix, metadata, *args):
@@ -208,15 +226,6 @@ class TestEitherSpelling(CleanKeysTestCase):
         model.load_state_dict({"weight": torch.ones(1), f"ema.{OLD}weight": 1}, False)
         self.assertEqual(seen, ["weight", f"ema.{OLD}weight"])
 
-    def test_own_dict_of_a_model_with_a_child_named_orig_mod(self):
-        for paths in ([], ["outer"], ["outer._orig_mod", ""]):
-            state = with_own_child(paths, clash=True).state_dict()
-            for keys in (list(state), *([key] for key in state)):
-                model, part = with_own_child(paths, True), {k: state[k] for k in keys}
-                result = model.load_state_dict({**part, "x": 1}, strict=False)
-                self.assertEqual(result.unexpected_keys, ["x"])
-                self.assertEqual({k: model.state_dict()[k] for k in keys}, part)
-
     @quick
     @given(trees())
     def test_own_dict_of_random_trees(self, tree):
@@ -224,26 +233,6 @@ class TestEitherSpelling(CleanKeysTestCase):
         model.load_state_dict(state)
         for result in (model.state_dict(), state):
             self.assertSameState(result, saved_tree(tree, "saving"))
-
-    @parametrize("target", LAYOUTS)
-    def test_compiled_ddp_loads_into_the_bare_model(self, target):
-        for source in ("eager", "blocks"):
-            model = build(target, seed=1)
-            self.assertEqual(model.load_state_dict(saved_around_ddp(source)), ([], []))
-            self.assertHasWeightsOf(model, seed=0)
-
-    def test_child_named_module_is_not_taken_for_ddp(self):
-        for wrapper in (lambda module: module, compiled):
-            model = wrapper(nn.ModuleDict({"module": build(seed=1)}))
-            model.load_state_dict(saved_around_ddp("blocks"))
-            self.assertHasWeightsOf(model.module, seed=0)
-        model = nn.Sequential(nn.ModuleDict({"module": nn.PReLU()}))
-        model.load_state_dict({f"{OLD}module.0.module.weight": torch.ones(1)})
-        self.assertEqual(model[0].module.weight, torch.ones(1))
-        state = {f"{OLD}module.weight": torch.ones(1), f"{OLD}x": 1}
-        self.assertEqual(
-            nn.PReLU().load_state_dict(state, False), (["weight"], [*state])
-        )
 
     @unittest.skipUnless(torch.distributed.is_available(), "needs torch.distributed")
     def test_activation_checkpointing(self):
@@ -291,30 +280,6 @@ class TestEitherSpelling(CleanKeysTestCase):
                 expected = output(source)
                 model.load_state_dict(source.state_dict())
                 self.assertEqual(output(model), expected)
-
-
-class TestSwitch(TestCase):
-    def run_with(self, value):
-        code = (
-            "import sys, torch; model = torch.nn.PReLU();"
-            "print(model.load_state_dict({'_orig_mod.weight': model.weight}, False)[0]);"
-            "sys.exit('torch._dynamo' in sys.modules)"
-        )
-        env = {**os.environ, "TORCH_COMPILE_CLEAN_KEYS": value}
-        command = [sys.executable, "-c", code]
-        result = subprocess.run(command, env=env, capture_output=True, text=True)
-        return (result.stderr if result.returncode else result.stdout).splitlines()[-1]
-
-    def test_on_by_default_and_without_dynamo(self):
-        self.assertEqual(self.run_with(""), "[]")
-
-    def test_off(self):
-        self.assertEqual(self.run_with("0"), "['weight']")
-
-    def test_bad_value(self):
-        self.assertRegex(
-            self.run_with("true"), "ValueError.* be 0.* load.*, got 'true'"
-        )
 
 
 if __name__ == "__main__":

@@ -1,18 +1,17 @@
 # Owner(s): ["module: dynamo"]
 
-"""Which segments of a key are a wrapper's. See Note [Clean keys]."""
+"""Which segments of a key are a wrapper's. See Note [Either spelling]."""
 
 import os
 import sys
-from collections import OrderedDict
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import torch
 from torch import nn
-from torch.nn._clean_keys import clean_names, strip, without_ddp
-from torch.nn._loading import respell_state_dict
+from torch.nn._either_spelling import strip
+from torch.nn._key_names import clean_names, without_root_ddp
 from torch.testing._internal.common_utils import (
     instantiate_parametrized_tests,
     parametrize,
@@ -26,12 +25,12 @@ from clean_keys_models import (
     build_tree,
     CleanKeysTestCase,
     ExtraState,
-    in_load_mode,
     is_ambiguous,
     quick,
     saved_tree,
     trees,
 )
+from clean_keys_processes import in_load_mode
 
 
 def with_real_child():
@@ -99,12 +98,8 @@ class TestKeyRules(TestCase):
         self.assertEqual(clean_names(model, ["fc._orig_mod.x"]), ["fc.x"])
 
     def test_only_keys_under_ddp_lose_its_level(self):
-        names = without_ddp(nn.PReLU(), ["_orig_mod.module.weight", "step"])
+        names = without_root_ddp(nn.PReLU(), ["_orig_mod.module.weight", "step"])
         self.assertEqual(names, ["_orig_mod.weight", "step"])
-
-    def test_dict_without_metadata_gets_none(self):
-        clean = respell_state_dict(nn.PReLU(), {"_orig_mod.weight": 1})
-        self.assertEqual((clean, vars(clean)), ({"weight": 1}, {}))
 
     def test_real_child_inside_a_level_that_keys_omit(self):
         model = nn.ModuleDict({"_checkpoint_wrapped_module": with_real_child()})
@@ -117,15 +112,6 @@ class TestKeyRules(TestCase):
         model.me = model
         self.assertEqual(clean_names(model, ["me._orig_mod.me.x"]), ["me.me.x"])
         self.assertEqual(clean_names(model, ["a._orig_mod.x"]), ["a.x"])
-
-    @parametrize("order", [1, -1])
-    def test_inner_metadata_wins(self, order):
-        entries = [("", {"version": 1}), ("_orig_mod", {"version": 3})]
-        state = OrderedDict(weight=1)  # As after stripping the keys by hand.
-        state._metadata = OrderedDict(entries[::order])
-        clean = respell_state_dict(nn.PReLU(), state)
-        self.assertEqual((clean, clean._metadata), (state, {"": {"version": 3}}))
-        self.assertEqual(len(state._metadata), 2)
 
 
 @in_load_mode

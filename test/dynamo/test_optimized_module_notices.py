@@ -27,9 +27,9 @@ from clean_keys_models import (
     compiled,
     no_warnings,
     saved,
-    with_old_keys,
     wrap,
 )
+from clean_keys_processes import with_old_keys
 
 
 LOG = _old_key_notices.log

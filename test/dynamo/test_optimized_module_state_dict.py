@@ -2,15 +2,12 @@
 
 """Compiled and eager models load each other's checkpoints. See Note [Clean keys]."""
 
-import contextlib
 import itertools
-import multiprocessing
 import os
+import sys
 import tempfile
 import unittest
-from concurrent.futures import ProcessPoolExecutor
 from functools import partial
-from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -20,6 +17,10 @@ from torch.testing import assert_close
 from torch.testing._internal.common_distributed import MultiProcessTestCase
 from torch.testing._internal.common_utils import run_tests, TestCase
 from torch.testing._internal.inductor_utils import HAS_CPU
+
+
+sys.path.append(os.path.dirname(os.path.abspath(__file__)))
+from clean_keys_processes import in_mode
 
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -119,15 +120,6 @@ def join_group(store, rank, size):
     dist.init_process_group(backend, f"file://{store}", rank=rank, world_size=size)
 
 
-@contextlib.contextmanager
-def process_in_mode(mode):
-    """Yield a function that makes calls there. The switch is read only at import."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        with mock.patch.dict(os.environ, TORCH_COMPILE_CLEAN_KEYS=mode):
-            pool.submit(int).result()
-        yield lambda function, *args: pool.submit(function, *args).result()
-
-
 needs_inductor = unittest.skipUnless(HAS_CPU, "needs a C++ compiler")
 
 
@@ -145,12 +137,10 @@ class TestStateDict(TestCase):
         check_round_trip("clean")
 
     def test_round_trip_of_old_keys(self):
-        with process_in_mode("0") as run:
-            check_round_trip("old", save=partial(run, save_runs))
+        check_round_trip("old", save=partial(in_mode("0").run, save_runs))
 
     def test_round_trip_in_load_mode(self):
-        with process_in_mode("load") as run:
-            run(check_round_trip, "old")
+        in_mode("load").run(check_round_trip, "old")
 
     @needs_inductor
     def test_round_trip_inductor(self):
@@ -169,15 +159,15 @@ class TestOnRanks(MultiProcessTestCase):
 
     def test_round_trip(self):
         join_group(self.file_name, self.rank, self.world_size)
-        with process_in_mode("0") as off, process_in_mode("load") as load:
-            off(join_group, f"{self.file_name}.0", self.rank, self.world_size)
-            load(join_group, f"{self.file_name}.load", self.rank, self.world_size)
-            for parallel in ("ddp", "fsdp1", "fsdp2"):
-                check_round_trip("clean", "eager", parallel)
-                check_round_trip("old", "eager", parallel, partial(off, save_runs))
-                check_to_plain_and_back(parallel)
-                load(check_round_trip, "old", "eager", parallel)
-                load(check_to_plain_and_back, parallel)
+        off, load = in_mode("0").run, in_mode("load").run
+        off(join_group, f"{self.file_name}.0", self.rank, self.world_size)
+        load(join_group, f"{self.file_name}.load", self.rank, self.world_size)
+        for parallel in ("ddp", "fsdp1", "fsdp2"):
+            check_round_trip("clean", "eager", parallel)
+            check_round_trip("old", "eager", parallel, partial(off, save_runs))
+            check_to_plain_and_back(parallel)
+            load(check_round_trip, "old", "eager", parallel)
+            load(check_to_plain_and_back, parallel)
 
     @needs_inductor
     def test_round_trip_inductor(self):

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 import torch
 from torch import nn
-from torch.nn._loading import respell_state_dict
+from torch.nn._clean_keys import clean_copy
 from torch.nn.utils._named_member_accessor import NamedMemberAccessor
 from torch.testing._internal.common_utils import (
     instantiate_parametrized_tests,
@@ -39,11 +39,11 @@ from clean_keys_models import (
     saved_around_ddp,
     saved_tree,
     trees,
-    with_old_keys,
     with_own_child,
     wrap,
     WRAPPED,
 )
+from clean_keys_processes import with_old_keys
 
 
 @instantiate_parametrized_tests
@@ -146,9 +146,22 @@ class TestCleanKeys(CleanKeysTestCase):
 class TestRespelling(CleanKeysTestCase):
     def test_names_that_are_left_alone(self):
         state = {7: 1, "a._orig_mod.w": 2}
-        self.assertEqual(respell_state_dict(nn.PReLU(), state), {7: 1, "a.w": 2})
+        self.assertEqual(clean_copy(nn.PReLU(), state)[0], {7: 1, "a.w": 2})
         state = nn.PReLU().state_dict()
-        self.assertIs(respell_state_dict(nn.PReLU(), state), state)
+        self.assertIs(clean_copy(nn.PReLU(), state)[0], state)
+
+    def test_dict_without_metadata_gets_none(self):
+        clean, _ = clean_copy(nn.PReLU(), {"_orig_mod.weight": 1})
+        self.assertEqual((clean, vars(clean)), ({"weight": 1}, {}))
+
+    def test_inner_metadata_wins(self):
+        entries = [("", {"version": 1}), ("_orig_mod", {"version": 3})]
+        for order in (1, -1):
+            state = OrderedDict(weight=1)  # As after stripping the keys by hand.
+            state._metadata = OrderedDict(entries[::order])
+            clean, _ = clean_copy(nn.PReLU(), state)
+            self.assertEqual((clean, clean._metadata), (state, {"": {"version": 3}}))
+            self.assertEqual(len(state._metadata), 2)
 
     def test_two_spellings_of_the_same_value(self):
         weight = nn.Parameter(torch.tensor([1, torch.nan]))
@@ -163,7 +176,7 @@ class TestRespelling(CleanKeysTestCase):
         ):
             with warnings.catch_warnings():
                 warnings.simplefilter("error")
-                clean = respell_state_dict(nn.PReLU(), {"w": a, "_orig_mod.w": b})
+                clean, _ = clean_copy(nn.PReLU(), {"w": a, "_orig_mod.w": b})
             self.assertIs(clean["w"], b)
 
     def test_two_spellings_of_different_values(self):
@@ -172,7 +185,7 @@ class TestRespelling(CleanKeysTestCase):
             state = {"w": other, "_orig_mod.w": later, "v": 1, "_orig_mod.v": 2}
             with warnings.catch_warnings(record=True) as caught:
                 warnings.simplefilter("always")
-                self.assertIs(respell_state_dict(nn.PReLU(), state)["w"], later)
+                self.assertIs(clean_copy(nn.PReLU(), state)[0]["w"], later)
             (warning,) = caught
             self.assertExpectedInline(
                 str(warning.message),

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from tiny_models import write
 
-from clean_keys_processes import stock
+from stock_processes import stock
 from torch_passthrough.cli import main
 
 

@@ -17,7 +17,7 @@ from tiny_models import (
 )
 
 import torch
-from clean_keys_processes import stock
+from stock_processes import stock
 
 
 @pytest.mark.parametrize("tied", [True, False])

@@ -5,7 +5,7 @@ from lightning.pytorch.strategies.model_parallel import (
 )
 from tiny_models import fit, lightning_logits, Lit, llama, same
 
-from clean_keys_processes import stock
+from stock_processes import stock
 from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 from torch.distributed.fsdp import OptimStateKeyType

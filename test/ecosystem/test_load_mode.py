@@ -9,6 +9,7 @@ import lightning
 import peft
 import pytest
 import test_upgrade_page as page
+from tensordict import TensorDict, TensorDictParams
 from tiny_models import (
     adapter_logits,
     compile_as,
@@ -25,8 +26,9 @@ from transformers.trainer_utils import load_sharded_checkpoint
 
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 from clean_keys_models import compiled
-from clean_keys_processes import load_mode, load_mode_ranks, stock, stock_ranks
+from stock_processes import load_mode, load_mode_ranks, stock, stock_ranks
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.nn.utils import prune
@@ -217,3 +219,31 @@ def test_way_back(run, layout, tmp_path):
     losses += load_mode().run(run, 2, layout, 3, tmp_path)
     expected = run(0, "eager", 3, whole)
     assert losses == pytest.approx(expected, rel=1e-4) and len(set(losses)) == 3
+
+
+def with_tensordict(seed):
+    """Such a module writes and takes keys of its own, which have the segment."""
+    torch.manual_seed(seed)
+    net = compiled(nn.Sequential(nn.Linear(2, 2)))
+    params = TensorDictParams(TensorDict.from_module(net).data.clone())
+    return nn.ModuleDict({"net": net, "target": params})
+
+
+def tensordict_round_trips(folder):
+    source, models = with_tensordict(0), [with_tensordict(seed) for seed in (1, 2, 3)]
+    assert "target._orig_mod.0.weight" in source.state_dict()
+    models[0].load_state_dict(source.state_dict())
+    dcp.save({"model": source}, checkpoint_id=folder)
+    dcp.load({"model": models[1]}, checkpoint_id=folder)
+    state = TensorDict.from_module(source.net, use_state_dict=True)
+    state.to_module(models[2].net, use_state_dict=True)
+    results = [source, *models[:2]], [source.net, models[2].net]
+    for first, *others in results:
+        for other in others:
+            assert_close(other.state_dict(), first.state_dict())
+    return dict(source.state_dict())
+
+
+def test_module_that_writes_keys_with_the_segment(tmp_path):
+    expected = stock().run(tensordict_round_trips, tmp_path / "stock")
+    assert_close(load_mode().run(tensordict_round_trips, tmp_path / "load"), expected)

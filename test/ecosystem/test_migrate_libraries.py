@@ -19,7 +19,7 @@ from torchao.quantization import Int8WeightOnlyConfig, quantize_
 from transformers.trainer_utils import rotate_checkpoints
 
 import torch
-from clean_keys_processes import ranks, stock, stock_ranks
+from stock_processes import ranks, stock, stock_ranks
 from torch.testing import assert_close
 from torch_passthrough.cli import main
 

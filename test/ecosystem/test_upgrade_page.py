@@ -28,7 +28,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from clean_keys_models import compiled
-from clean_keys_processes import load_mode, stock
+from stock_processes import load_mode, stock
 from torch import nn
 from torch.distributed.checkpoint import format_utils
 from torch.nn.parallel import DistributedDataParallel as DDP

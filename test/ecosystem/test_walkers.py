@@ -22,7 +22,7 @@ from torchao.quantization import Int8WeightOnlyConfig, quantize_
 import torch
 import torch.distributed as dist
 from clean_keys_models import compiled
-from clean_keys_processes import ranks, stock
+from stock_processes import ranks, stock
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.testing import assert_close

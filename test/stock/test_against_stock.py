@@ -4,6 +4,7 @@ import copy
 import inspect
 import io
 import logging
+import os
 import pickle
 import subprocess
 import sys
@@ -35,7 +36,7 @@ from clean_keys_models import (
     saved,
     WRAPPED,
 )
-from clean_keys_processes import (
+from stock_processes import (
     load_mode,
     load_mode_ranks,
     ranks,
@@ -43,6 +44,7 @@ from clean_keys_processes import (
     stock_ranks,
     switched_off,
 )
+from test_optimized_module_as_given import check_same, outcomes
 from torch.distributed.checkpoint.state_dict import (
     get_model_state_dict,
     get_state_dict,
@@ -172,6 +174,11 @@ def test_load_mode_and_off_have_the_shape_of_stock():
     expected = stock().run(shape)
     assert load_mode().run(shape) == expected
     assert switched_off().run(shape) == expected
+
+
+def test_load_mode_changes_no_load_that_rejects_no_key():
+    count = int(os.environ.get("FUZZ_ROUNDS", 1000))
+    check_same(load_mode().run(outcomes, count), stock().run(outcomes, count))
 
 
 def loaded_output(state, layout):

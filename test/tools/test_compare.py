@@ -7,7 +7,7 @@ import textwrap
 import pytest
 from tool_helpers import snapshot, STOCK
 
-from clean_keys_processes import stock
+from stock_processes import stock
 from torch_passthrough.patching import overlay, tree
 
 

@@ -7,7 +7,7 @@ from checkpoints import assert_same
 
 import torch
 from clean_keys_models import build, LAYOUTS, output, saved, with_own_child, wrap
-from clean_keys_processes import load_mode, stock, switched_off
+from stock_processes import load_mode, stock, switched_off
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import (
     checkpoint_wrapper,
 )

@@ -8,7 +8,7 @@ from tool_helpers import snapshot
 
 import torch
 import torch.distributed.checkpoint as dcp
-from clean_keys_processes import ranks, stock, stock_ranks
+from stock_processes import ranks, stock, stock_ranks
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 import torch
 from clean_keys_models import build, output
-from clean_keys_processes import stock
+from stock_processes import stock
 
 
 LEGACY = {"_use_new_zipfile_serialization": False}

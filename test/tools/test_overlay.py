@@ -47,10 +47,7 @@ def test_install_is_untouched(site, env):
     env["PYTHONDONTWRITEBYTECODE"] = ""
     assert spawn("run", sys.executable, "-c", code, env=env).returncode == 0
     assert snapshot(site) == before
-    assert (
-        b"respell_state_dict"
-        in (where(env) / "torch/nn/modules/module.py").read_bytes()
-    )
+    assert b"loader_for" in (where(env) / "torch/nn/modules/module.py").read_bytes()
 
 
 def test_arguments_input_and_signals_pass_through(env):
@@ -236,7 +233,7 @@ def test_patched_files_get_bytecode_of_their_own(site, env):
     linked = {p.name.split(".")[0] for p in folder.rglob("*.pyc") if p.is_symlink()}
     assert linked == {"__init__", "version"}
     (cached,) = folder.glob("torch/nn/modules/__pycache__/module.*.pyc")
-    assert b"respell_state_dict" in cached.read_bytes()
+    assert b"loader_for" in cached.read_bytes()
     assert snapshot(site) == before
 
 

@@ -32,20 +32,23 @@ def _check(state_dict: object) -> None:
 
 
 def _respelled(state_dict: Mapping[str, Any], model: Any) -> OrderedDict[str, Any]:
-    rules = _from_patch("_clean_keys")
-    parents = rules.segment_parents(model)
-    new_keys, metadata = rules.respell(model, parents, state_dict)
-    _from_patch("_ambiguous_keys").warn_if_spellings_differ(state_dict, new_keys, 3)
-    if metadata is not None:
-        for prefix, module in parents.items():
-            if rules.adds_segment(module):  # It has an entry of its own.
-                metadata[prefix[:-1]] = {"version": 1}
-    result: OrderedDict[str, Any] = rules.renamed(state_dict, new_keys, metadata)
-    return result
+    names, is_wrapper = (
+        _from_patch("_key_names"),
+        _from_patch("_either_spelling").is_wrapper,
+    )
+    new_keys, versions = names.respelled(model, state_dict)
+    _from_patch("_clean_keys").warn_if_spellings_differ(state_dict, new_keys, 3)
+    result: Any = names.renamed(state_dict, new_keys)
+    if getattr(state_dict, "_metadata", None) is not None:
+        # A wrapper has an entry of its own.
+        modules = model.named_modules(remove_duplicate=False)
+        wrappers = {path: {"version": 1} for path, m in modules if is_wrapper(m)}
+        result._metadata = {**wrappers, **versions}
+    return result  # type: ignore[no-any-return]
 
 
 def _warn_if_nested(state_dict: Mapping[str, Any]) -> None:
-    strip = _from_patch("_clean_keys").strip
+    strip = _from_patch("_either_spelling").strip
     pending = [("", state_dict)]
     seen = {id(state_dict)}
     for place, mapping in pending:

@@ -1,27 +1,16 @@
-"""Either spelling in optimizer state and in directories. See Note [Clean keys]."""
+"""Either spelling in optimizer state and in directories. See Note [Either spelling]."""
 
 from __future__ import annotations
 
 import functools
-from collections import defaultdict
+import re
+from collections import defaultdict, OrderedDict
 from dataclasses import replace
 from typing import Any, TYPE_CHECKING
 
-from torch.nn._ambiguous_keys import warn_if_spellings_differ
-from torch.nn._clean_keys import (
-    add_segments,
-    as_saved,
-    clean_names,
-    ENABLED,
-    mentions_segment,
-    MODE,
-    OLD,
-    renamed,
-    segment_parents,
-    segment_prefixes,
-    strip,
-)
-from torch.nn._loading import respell_state_dict
+from torch.nn._clean_keys import clean_copy, ENABLED, MODE, warn_if_spellings_differ
+from torch.nn._ddp_keys import without_ddp
+from torch.nn._either_spelling import OLD, SEGMENT, strip
 
 
 if TYPE_CHECKING:
@@ -32,21 +21,49 @@ if TYPE_CHECKING:
     from torch.nn import Module
 
 
-def _new_names(
-    model: Module, names: Collection[Any], fqns: Collection[Any] | None
-) -> dict[str, str]:
-    """Map ``names`` to the spelling of ``fqns``, or else to that of the model."""
-    names = [name for name in names if isinstance(name, str)]
-    if fqns is None:
-        own = [as_saved(prefix) + OLD for prefix in segment_parents(model)]
-    else:
-        own = [fqn for fqn in fqns if isinstance(fqn, str)]
-    clean, clean_own = clean_names(model, names), clean_names(model, own)
-    # Flattened optimizer keys are longer than any of `own`, so they go by its prefixes.
-    by_prefix = add_segments(clean, segment_prefixes(own) - segment_prefixes(clean_own))
-    exact = dict(zip(clean_own, own))
-    new_names = zip(names, map(exact.get, clean, by_prefix))
-    return {name: new for name, new in new_names if new != name}
+def _by_clean_name(names: Iterable[str]) -> dict[str, list[str]]:
+    # Only a child that its author named `_orig_mod` gives a model several names in one
+    # group. Wrappers do not change how those sort, so two models' groups pair up.
+    groups = defaultdict(list)
+    for name in sorted(names, key=lambda n: [w == SEGMENT for w in n.split(".")]):
+        groups[strip(name)].append(name)
+    return groups
+
+
+def saved_spellings(wanted: Iterable[Any], saved: Iterable[Any]) -> dict[str, str]:
+    """Map each wanted name that was saved in another spelling to that spelling."""
+    if MODE == "0":
+        return {}
+    wanted = {name for name in wanted if isinstance(name, str)}
+    saved = [name for name in saved if isinstance(name, str)]
+    if wanted.issubset(saved) or OLD not in "".join([*wanted, *saved]):
+        return {}
+
+    wanted_groups = _by_clean_name(wanted)
+    have_module = {
+        name[: word.start()]
+        for name in wanted_groups
+        for word in re.finditer(r"(?<![^.])module\.", name)
+    }
+    saved_as = dict(zip(without_ddp(saved, lambda p: p not in have_module), saved))
+    saved_groups = _by_clean_name(saved_as)
+
+    pairs: dict[str, str] = {}
+    for clean, names in wanted_groups.items():
+        found = [saved_as[name] for name in saved_groups.get(clean, [])]
+        if len(found) == len(names):
+            pairs.update(zip(names, found))
+        elif set(names) - set(found) and set(found) - set(names):
+            raise ValueError(
+                f"Cannot tell which of the keys {found} is which of {names}."
+            )
+    if ENABLED:  # A segment in a wanted name is a real child's, so it has to be there.
+        pairs = {name: old for name, old in pairs.items() if len(old) > len(name)}
+    return {name: old for name, old in pairs.items() if old != name}
+
+
+def _new_names(wanted: Iterable[Any], saved: Iterable[Any]) -> dict[str, str]:
+    return {old: name for name, old in saved_spellings(wanted, saved).items()}
 
 
 def respell_model_state(
@@ -54,40 +71,59 @@ def respell_model_state(
 ) -> Any:
     """Spell the keys that name one of ``fqns`` as set_state_dict expects them."""
     if ENABLED:
-        return respell_state_dict(model, state_dict)
-    if MODE == "0":
+        return clean_copy(model, state_dict, stacklevel=3)[0]
+    if not (new := _new_names(fqns, state_dict)):
         return state_dict
-    own, keys = list(fqns), [key for key in state_dict if isinstance(key, str)]
-    exact = dict(zip(clean_names(model, own), own))
-    new_names = zip(keys, map(exact.get, clean_names(model, keys), keys))
-    new_keys = {key: new for key, new in new_names if new not in state_dict}
-    metadata = getattr(state_dict, "_metadata", None)
-    return renamed(state_dict, new_keys, metadata) if new_keys else state_dict
+    result: Any = OrderedDict((new.get(k, k), v) for k, v in state_dict.items())
+    if hasattr(state_dict, "_metadata"):
+        result._metadata = state_dict._metadata
+    return result
+
+
+def _respell_flattened(osd: dict[str, Any], fqns: Collection[Any]) -> dict[str, Any]:
+    """A key is a kind, a parameter's name and a state's, and the last two have dots."""
+    readings = {}
+    for key in osd:
+        _, *words = key.split(".")
+        readings[key] = [".".join(words[:end]) for end in range(1, len(words))]
+    new = _new_names(fqns, {name for names in readings.values() for name in names})
+
+    def respell(key: str) -> str:
+        for name in readings[key]:
+            if name in new:
+                return key.replace(f".{name}.", f".{new[name]}.", 1)
+        return key
+
+    return {respell(key): value for key, value in osd.items()} if new else osd
 
 
 def respell_optim_state(
     model: Module, osd: dict[str, Any], fqns: Collection[Any] | None = None
 ) -> dict[str, Any]:
-    """Return optimizer state, nested or flattened, under the expected names."""
-    if MODE == "0":
-        return osd
-    if "state" not in osd:
-        for prefix in ("state.", "param_groups."):
-            names = [key.removeprefix(prefix) for key in osd if key.startswith(prefix)]
-            new = _new_names(model, names, fqns)
-            osd = renamed(osd, {prefix + k: prefix + v for k, v in new.items()}, None)
-        return osd
+    """Spell the names of parameters as ``fqns`` does, or else as FSDP does."""
+    if fqns is None:
+        from torch.distributed.fsdp._common_utils import _get_param_to_fqns
 
-    groups = osd.get("param_groups") or []
-    names = [*osd["state"], *(name for group in groups for name in group["params"])]
-    new = _new_names(model, names, fqns)
-    if not new:
+        by_param = _get_param_to_fqns(model, dedup_shared_params=False)
+        fqns = {fqn for names in by_param.values() for fqn in names}
+    if "state" not in osd:
+        return _respell_flattened(osd, fqns)
+
+    state, groups = osd["state"], osd.get("param_groups") or []
+    params = [name for group in groups for name in group.get("params", ())]
+    # After dcp.load, the groups are spelled as they were saved, and the state is not.
+    new_params = _new_names(fqns, set(params))
+    new = new_params if state.keys() <= set(params) else _new_names(fqns, state)
+    if ENABLED:  # As in load_state_dict, the later of two spellings wins.
+        others = [name for name in state if isinstance(name, str) and name not in fqns]
+        new = {name: strip(name) for name in others if strip(name) in fqns} | new
+        warn_if_spellings_differ(state, {n: new.get(n, n) for n in state}, 2)
+    if not new and not new_params:
         return osd
-    warn_if_spellings_differ(osd["state"], {k: new.get(k, k) for k in osd["state"]}, 2)
-    result = {**osd, "state": renamed(osd["state"], new, None)}
-    if groups:
+    result = {**osd, "state": {new.get(n, n): value for n, value in state.items()}}
+    if new_params:
         result["param_groups"] = [
-            {**group, "params": [new.get(name, name) for name in group["params"]]}
+            {**group, "params": [new_params.get(n, n) for n in group.get("params", ())]}
             for group in groups
         ]
     return result
@@ -100,38 +136,6 @@ def fits_as_2_3(flat_2_3: set[str], flat: set[str], saved: set[str]) -> bool:
     return not set(map(strip, flat_2_3 - flat)).isdisjoint(map(strip, map(str, saved)))
 
 
-def _by_clean_key(keys: Collection[Any]) -> dict[str, list[str]]:
-    # Only a real child named `_orig_mod` gives a model several keys in one group.
-    # Wrappers do not change how those sort, so two models' groups pair up.
-    groups = defaultdict(list)
-    texts = [key for key in keys if isinstance(key, str)]
-    for key in sorted(texts, key=lambda k: [w == "_orig_mod" for w in k.split(".")]):
-        groups[strip(key)].append(key)
-    return groups
-
-
-def _saved_spellings(wanted: Collection[Any], saved: Collection[Any]) -> dict[str, str]:
-    """Map each wanted key that was saved in another spelling to that spelling."""
-    wanted_groups, saved_groups = _by_clean_key(wanted), _by_clean_key(saved)
-    for clean, keys in list(saved_groups.items()):
-        if clean not in wanted_groups:  # torch.compile(DDP(model)) may have saved it.
-            name = f".{keys[0]}".replace(f".{OLD}module.", ".", 1)
-            saved_groups.setdefault(strip(name[1:]), keys)
-
-    pairs: dict[str, str] = {}
-    for clean, keys in wanted_groups.items():
-        found = saved_groups.get(clean, [])
-        if len(found) == len(keys):
-            pairs.update(zip(keys, found))
-        elif set(keys) - set(found) and set(found) - set(keys):
-            raise ValueError(
-                f"Cannot tell which of the keys {found} is which of {keys}."
-            )
-    if ENABLED:  # A segment in a wanted key is a real child's, so it has to be there.
-        pairs = {key: old for key, old in pairs.items() if len(old) > len(key)}
-    return {key: old for key, old in pairs.items() if old != key}
-
-
 def reads_either_spelling(
     create_plan: Callable[..., LoadPlan],
 ) -> Callable[..., LoadPlan]:
@@ -142,11 +146,10 @@ def reads_either_spelling(
         state_dict: dict[str, Any], metadata: Metadata, *args: Any, **kwargs: Any
     ) -> LoadPlan:
         saved = metadata.state_dict_metadata
-        if not mentions_segment(saved) and not mentions_segment(state_dict):
+        if not (spelling := saved_spellings(state_dict, saved)):
             return create_plan(state_dict, metadata, *args, **kwargs)
 
         # Plan as if the checkpoint had the wanted keys, then read from its own.
-        spelling = _saved_spellings(state_dict, saved)
         aliases = {key: saved[saved_key] for key, saved_key in spelling.items()}
         metadata = replace(metadata, state_dict_metadata={**saved, **aliases})
         plan = create_plan(state_dict, metadata, *args, **kwargs)
@@ -156,4 +159,4 @@ def reads_either_spelling(
                 plan.items[i] = replace(item, storage_index=index)
         return plan
 
-    return create_plan if MODE == "0" else wrapped
+    return wrapped

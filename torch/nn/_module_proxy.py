@@ -15,8 +15,9 @@ from collections.abc import Iterable
 from typing import Any, TYPE_CHECKING
 
 from torch.nn import Module
-from torch.nn._clean_keys import ENABLED, SEGMENT
-from torch.nn._wrapper import is_built_in, unwrap, Wrapper
+from torch.nn._clean_keys import ENABLED, Wrapper
+from torch.nn._either_spelling import SEGMENT
+from torch.nn._wrapper import is_built_in, unwrap
 from torch.nn.modules.module import _addindent
 
 

@@ -11,15 +11,9 @@ from itertools import islice
 from typing import Any, TYPE_CHECKING
 
 import torch
-from torch.nn._ambiguous_keys import find_member, path_steps
-from torch.nn._clean_keys import (
-    as_saved,
-    clean_names,
-    ENABLED,
-    mentions_segment,
-    OLD,
-    strip,
-)
+from torch.nn._clean_keys import ENABLED, mentions_segment
+from torch.nn._either_spelling import OLD, strip
+from torch.nn._key_names import as_saved, clean_names, find_member, path_steps
 
 
 if TYPE_CHECKING:

@@ -10,8 +10,9 @@ from contextvars import ContextVar
 from typing import Any, TYPE_CHECKING
 
 import torch
-from torch.nn._clean_keys import SEGMENT
-from torch.nn._loading import respell_state_dict, rewrite_old_keys
+from torch.nn._clean_keys import clean_copy, Wrapper
+from torch.nn._either_spelling import SEGMENT
+from torch.nn._loading import rewrite_old_keys
 from torch.nn._old_key_notices import check_old_keys_loaded
 
 
@@ -19,12 +20,6 @@ if TYPE_CHECKING:
     from collections.abc import Iterator
 
     from torch.nn import Module
-
-
-class Wrapper:
-    """Lets nn.Module recognize an OptimizedModule without importing Dynamo."""
-
-    _orig_mod: Any
 
 
 def unwrap(module: Any) -> Any:
@@ -160,7 +155,7 @@ def load_with_hooks(
 
     current = _WrapperLoad(wrapper)
     if given is not None:
-        state_dict = respell_state_dict(wrapper, given, stacklevel=4)
+        state_dict, _ = clean_copy(wrapper, given, stacklevel=4)
         state_dict = current.run_pre_hooks(state_dict, named.get("assign", False))
         args = tuple(state_dict if arg is given else arg for arg in args)
         kwargs = {k: state_dict if v is given else v for k, v in kwargs.items()}

@@ -1,8 +1,9 @@
-"""Training runs under DDP, FSDP1 and FSDP2, for the tests of Note [Clean keys]."""
+"""Training runs under DDP, FSDP1 and FSDP2, for the tests of Note [Either spelling]."""
 
 import contextlib
 import copy
 import functools
+import itertools
 import shutil
 import sys
 import unittest
@@ -26,6 +27,7 @@ from torch.distributed.fsdp import FullOptimStateDictConfig, fully_shard, StateD
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.testing._internal.common_distributed import MultiProcessTestCase
+from torch.testing._internal.common_utils import TEST_WITH_SLOW
 
 
 sys.path.append(str(Path(__file__).absolute().parents[2] / "dynamo"))
@@ -37,6 +39,19 @@ from clean_keys_models import (
 
 WRAPPERS = ["ddp", "fsdp1", "fsdp1_flat", "fsdp2"]
 PLACEMENTS = ["outside", "inside", "blocks", "around_ac", "inside_ac"]
+# Each wrapper twice, and each placement at least once.
+PAIRS = [
+    ("ddp", "outside"),
+    ("ddp", "blocks"),
+    ("fsdp1", "inside"),
+    ("fsdp1", "inside_ac"),
+    ("fsdp1_flat", "outside"),
+    ("fsdp1_flat", "blocks"),
+    ("fsdp2", "inside"),
+    ("fsdp2", "around_ac"),
+]
+if TEST_WITH_SLOW:
+    PAIRS = list(itertools.product(WRAPPERS, PLACEMENTS))
 check = unittest.TestCase()
 
 

@@ -4,14 +4,8 @@
 
 import copy
 import io
-import itertools
-import multiprocessing
-import os
-import pickle
 import sys
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
-from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -67,7 +61,7 @@ from compiled_runs import (
     Net,
     next_output,
     output,
-    PLACEMENTS,
+    PAIRS,
     RanksTestCase,
     resume_fsdp1_run,
     resume_run,
@@ -75,18 +69,17 @@ from compiled_runs import (
     start_run,
     state_dict_type,
     step,
-    WRAPPERS,
     write_fsdp1_run,
     write_run,
 )
 
 from clean_keys_models import (
-    as_pickle,
     compiled,
     no_warnings,
     with_own_child,
     wrap,
 )
+from clean_keys_processes import with_old_keys
 
 
 def local_part(value):
@@ -182,16 +175,16 @@ def check_resume(wrapper, placement):
     check.assertEqual(*names)
 
 
-def check_old_run(wrapper, placement, folder, on_old_torch):
-    expected = on_old_torch(write_run, wrapper, placement, folder)
+def check_old_run(wrapper, placement, folder):
+    expected = with_old_keys(write_run, wrapper, placement, folder)
     saved = dcp.FileSystemReader(folder).read_metadata().state_dict_metadata
     check.assertIn("_orig_mod", str(list(saved)))
     for compile, partial in ((True, False), (False, True)):
         assert_close(resume_run(wrapper, placement, compile, partial, folder), expected)
 
 
-def check_old_fsdp1_run(wrapper, placement, on_old_torch):
-    *old, expected = on_old_torch(write_fsdp1_run, wrapper, placement)
+def check_old_fsdp1_run(wrapper, placement):
+    *old, expected = with_old_keys(write_fsdp1_run, wrapper, placement)
     check.assertIn("_orig_mod", str(list(old[1]["state"])))
     methods = ["to_load", "scatter"]
     if not needs_own_api(wrapper, placement):
@@ -224,7 +217,7 @@ def parallelize(model, how):
 
 class TestCompiledCheckpoint(RanksTestCase):
     def test_against_the_eager_twin(self):
-        for wrapper, placement in itertools.product(WRAPPERS, PLACEMENTS):
+        for wrapper, placement in PAIRS:
             with self.case(wrapper, placement) as folder:
                 for kind in ("full", "sharded"):
                     check_state_dict(wrapper, placement, kind)
@@ -241,19 +234,12 @@ class TestCompiledCheckpoint(RanksTestCase):
                 check_directory(staged, placement, "async_save", f"{folder}_async")
 
     def test_old_runs_resume(self):
-        def on_old_torch(function, *args):
-            return pickle.loads(pool.submit(as_pickle, function, *args).result())
-
-        context = multiprocessing.get_context("spawn")
-        with ProcessPoolExecutor(1, context) as pool:
-            with mock.patch.dict(os.environ, TORCH_COMPILE_CLEAN_KEYS="0"):
-                store = f"{self.file_name}.old"
-                on_old_torch(join_group, store, self.rank, self.world_size)
-            for wrapper, placement in itertools.product(WRAPPERS, PLACEMENTS):
-                with self.case(wrapper, placement) as folder:
-                    check_old_run(wrapper, placement, folder, on_old_torch)
-                    if wrapper.startswith("fsdp1"):
-                        check_old_fsdp1_run(wrapper, placement, on_old_torch)
+        with_old_keys(join_group, f"{self.file_name}.old", self.rank, self.world_size)
+        for wrapper, placement in PAIRS:
+            with self.case(wrapper, placement) as folder:
+                check_old_run(wrapper, placement, folder)
+                if wrapper.startswith("fsdp1"):
+                    check_old_fsdp1_run(wrapper, placement)
 
     def test_fsdp2_finds_compiled_modules(self):
         self.check_found_and_wrapped_once("fsdp2")

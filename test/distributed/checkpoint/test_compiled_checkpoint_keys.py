@@ -45,11 +45,11 @@ from clean_keys_models import (
     compiled,
     saved,
     saved_around_ddp,
-    with_old_keys,
     with_own_child,
     wrap,
     WRAPPED,
 )
+from clean_keys_processes import with_old_keys
 
 
 def write_model(layout, folder):
@@ -144,6 +144,8 @@ class TestStateDictApi(CleanKeysTestCase):
         old = {"state": {"_orig_mod.bias": {"step": 3}}}
         clean = dist._clean_keys.respell_optim_state(nn.Linear(1, 1), old)
         self.assertEqual(clean, {"state": {"bias": {"step": 3}}})
+        extra = {"state": {"_orig_mod.k": 1}}
+        self.assertIs(dist._clean_keys.respell_optim_state(nn.PReLU(), extra), extra)
         old["state"]["bias"] = {"step": 4}
         with self.assertWarnsRegex(UserWarning, "two spellings"):
             dist._clean_keys.respell_optim_state(nn.Linear(1, 1), old)
@@ -230,6 +232,7 @@ class TestLoadPlan(CleanKeysTestCase):
     def test_partial_load_takes_no_key_of_another_module(self):
         for stored, wanted in (
             ({"_orig_mod.module.w": 1}, {"module.w": 1, "w": "unset"}),
+            ({"_orig_mod.module.w": 1, "_orig_mod.v": 2}, {"w": "unset", "v": 2}),
             ({"_orig_mod.a.w": 1}, {"a._orig_mod.w": "unset"}),
             ({"a._orig_mod.w": 1}, {"a._orig_mod.w": 1, "a.w": "unset"}),
         ):

@@ -1,10 +1,8 @@
 # Owner(s): ["oncall: distributed"]
 
-"""Distributed checkpoints load in either spelling. See Note [Clean keys]."""
+"""Distributed checkpoints load in either spelling. See Note [Either spelling]."""
 
 import copy
-import itertools
-import os
 import sys
 from pathlib import Path
 from unittest import mock
@@ -32,6 +30,7 @@ from torch.distributed.checkpoint import _version
 from torch.distributed.checkpoint.state_dict import (
     get_optimizer_state_dict,
     set_model_state_dict,
+    set_optimizer_state_dict,
     set_state_dict,
     StateDictOptions,
 )
@@ -46,14 +45,16 @@ sys.path.append(str(Path(__file__).absolute().parents[2] / "dynamo"))
 from compiled_runs import (
     build,
     check,
+    device,
     needs_own_api,
     output,
-    PLACEMENTS,
+    PAIRS,
     RanksTestCase,
     resume_fsdp1_run,
     resume_run,
+    shard,
+    start_run,
     state_dict_type,
-    WRAPPERS,
     write_fsdp1_run,
     write_run,
 )
@@ -62,12 +63,12 @@ from clean_keys_models import build as build_plain
 from clean_keys_models import (
     CleanKeysTestCase,
     compiled,
-    in_load_mode,
     saved,
     saved_around_ddp,
     with_own_child,
     wrap,
 )
+from clean_keys_processes import in_load_mode
 
 
 def check_directory(wrapper, placement, folder, compile):
@@ -89,21 +90,37 @@ def check_fsdp1_functions(wrapper, placement, compile):
         assert_close(actual, expected)
 
 
-def check_sharded_state_dict(wrapper, placement, compile):
+def check_sharded_state_dict(wrapper, placement, compile, kind="sharded"):
     source = build(wrapper, placement, 0, compile)
     target = build(wrapper, placement, 1, not compile)
-    with state_dict_type(source, "sharded"), state_dict_type(target, "sharded"):
+    with state_dict_type(source, kind), state_dict_type(target, kind):
         target.load_state_dict(source.state_dict())
     assert_close(output(target), output(source))
 
 
-class TestOnRanks(RanksTestCase):
-    def setUp(self):
-        with mock.patch.dict(os.environ, TORCH_COMPILE_CLEAN_KEYS="load"):
-            super().setUp()
+def check_state_of_no_parameter():
+    _, optim_state, _ = write_fsdp1_run("fsdp1", "outside", compile=False)
+    extras = {"k": 1, "_orig_mod.j": 2, "head": 3}
+    optim_state["state"].update(extras)
+    run = start_run("fsdp1", "outside", 1, compile=True)
+    state = FSDP.optim_state_dict_to_load(*run, optim_state)["state"]
+    check.assertEqual({k: v for k, v in state.items() if isinstance(k, str)}, extras)
 
+
+def check_name_that_ends_in_another():
+    runs = []
+    for lr in (0.1, 0.2):
+        layers = nn.Sequential(*(nn.Linear(4, 4) for _ in range(11))).to(device())
+        model = compiled(shard(layers, "fsdp1"))
+        runs.append((model, torch.optim.Adam(model.parameters(), lr=lr)))
+    set_optimizer_state_dict(*runs[1], get_optimizer_state_dict(*runs[0]))
+    check.assertEqual(runs[1][1].param_groups[0]["lr"], 0.1)
+
+
+@in_load_mode
+class TestOnRanks(RanksTestCase):
     def test_runs_resume(self):
-        for wrapper, placement in itertools.product(WRAPPERS, PLACEMENTS):
+        for wrapper, placement in PAIRS:
             for compile in (True, False):
                 with self.case(wrapper, placement, str(compile)) as folder:
                     with torch.compiler.set_stance("force_eager"):
@@ -111,6 +128,13 @@ class TestOnRanks(RanksTestCase):
                         check_sharded_state_dict(wrapper, placement, compile)
                         if wrapper.startswith("fsdp1"):
                             check_fsdp1_functions(wrapper, placement, compile)
+        for compile in (True, False):
+            with self.case("local", str(compile)):
+                check_sharded_state_dict("fsdp1_flat", "outside", compile, "local")
+        with self.case("state of no parameter"):
+            check_state_of_no_parameter()
+        with self.case("one name ends in another"):
+            check_name_that_ends_in_another()
 
 
 def trained(seed, layout):
@@ -158,6 +182,31 @@ class TestInOneProcess(CleanKeysTestCase):
         )
         self.assertEqual(keys.unexpected_keys, list(saved("root")))
         self.assertEqual(model.stem.bias, saved()["stem.bias"])
+
+    def test_child_named_module_is_not_taken_for_ddp(self):
+        def make(*names):
+            return nn.ModuleDict({name: nn.Linear(1, 1) for name in names})
+
+        source = compiled(nn.ModuleDict({"module": make("fc"), **make("head")}))
+        dcp.save({"model": source.state_dict()}, checkpoint_id=self.folder)
+        model = make("fc", "head")
+        before, state = copy.deepcopy(model.fc.weight), {"model": model.state_dict()}
+        with self.assertRaisesRegex(dcp.CheckpointException, "Missing key.*model.fc"):
+            dcp.load(state, checkpoint_id=self.folder)
+        planner = dcp.DefaultLoadPlanner(allow_partial_load=True)
+        dcp.load(state, checkpoint_id=self.folder, planner=planner)
+        self.assertEqual(model.fc.weight, before)
+        self.assertEqual(model.head.weight, source.head.weight)
+
+    def test_exact_name_of_optimizer_state_is_not_passed_over(self):
+        for names in (["weight", "_orig_mod.weight"], ["_orig_mod.weight", "weight"]):
+            optimizer = torch.optim.SGD((model := nn.PReLU()).parameters(), momentum=1)
+            state = {n: {"momentum_buffer": torch.tensor([len(n)])} for n in names}
+            groups = get_optimizer_state_dict(model, optimizer)["param_groups"]
+            set_optimizer_state_dict(
+                model, optimizer, {"state": state, "param_groups": groups}
+            )
+            self.assertEqual(optimizer.state[model.weight]["momentum_buffer"].item(), 6)
 
     def test_rekey(self):
         model, name = compiled(nn.PReLU()), "weight"

@@ -1,4 +1,4 @@
-"""Child processes that run a test's functions, as ranks or on stock torch."""
+"""Child processes that run a test's functions, since the switch is read only once."""
 
 import atexit
 import contextlib
@@ -12,19 +12,17 @@ import subprocess
 import sys
 import tempfile
 import traceback
+import unittest
 from datetime import timedelta
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
+from torch.testing._internal.common_utils import TestCase
 
 
 TIMEOUT = 300
-TESTS = Path(__file__).absolute().parent
-
-
-def stock_environment():
-    return {**os.environ, "PYTHONPATH": os.environ["PYTORCH_TEST_STOCK_PYTHONPATH"]}
+TESTS = Path(__file__).absolute().parents[1]
 
 
 def _send(connection, value):
@@ -79,33 +77,33 @@ class Processes:
 
 
 @functools.cache
-def ranks():
-    return Processes(2, None, "gloo")
+def in_mode(mode, ranks=0):
+    """One process, or that many ranks, with the switch at ``mode``."""
+    env = {**os.environ, "TORCH_COMPILE_CLEAN_KEYS": mode}
+    return Processes(ranks or 1, env, "gloo" if ranks else "")
 
 
-@functools.cache
-def switched_off():
-    return Processes(1, {**os.environ, "TORCH_COMPILE_CLEAN_KEYS": "0"})
+def with_old_keys(function, *args):
+    """Call ``function`` in a process where compiled models still have old keys."""
+    return in_mode("0").run(function, *args)
 
 
-@functools.cache
-def load_mode():
-    return Processes(1, {**os.environ, "TORCH_COMPILE_CLEAN_KEYS": "load"})
+def _run_test(file, class_name, name):
+    getattr(importlib.import_module(file), class_name)(name).debug()
 
 
-@functools.cache
-def load_mode_ranks():
-    return Processes(2, {**os.environ, "TORCH_COMPILE_CLEAN_KEYS": "load"}, "gloo")
+def in_load_mode(cls):
+    """Run all tests of this class in one process, where the switch is at "load"."""
+    if os.environ.get("TORCH_COMPILE_CLEAN_KEYS") == "load":
+        return cls
+    place = (Path(inspect.getfile(cls)).stem, cls.__name__)
 
+    def forwarded(name):
+        return lambda self: in_mode("load").run(_run_test, *place, name)
 
-@functools.cache
-def stock_ranks():
-    return Processes(2, stock_environment(), "gloo")
-
-
-@functools.cache
-def stock():
-    return Processes(1, stock_environment())
+    names = unittest.TestLoader().getTestCaseNames(cls)
+    tests = {name: forwarded(name) for name in names}
+    return type(cls.__name__, (TestCase,), {**tests, "__module__": cls.__module__})
 
 
 def _serve(descriptor, backend, rank, count, folder):
