@@ -1,5 +1,6 @@
 """Run the tests, and their child processes, on the patch in the working tree."""
 
+import functools
 import os
 import subprocess
 import sys
@@ -22,6 +23,7 @@ NEEDS_TORCH = {
     "test_export_root_strict_False": "2.8",
     "test_export_leaves_no_fake_tensor_behind": "2.8",
     "test_aot_compiled_wrapper_is_traced": "2.10",
+    "test_hook_changes_nothing_but_the_call_use_vmap": "2.13",
     # On the CPU, its eager twin fails in the backward pass.
     "test_fsdp2_finds_compiled_modules": "2.7",
 }
@@ -54,7 +56,7 @@ def pytest_configure(config):
         stock_files = {**tree.restored(), **extra}
         under_test = stock = overlay.ensure(tree, stock_files) if stock_files else None
         if not config.getoption("--stock"):
-            under_test = overlay.ensure(tree, {**tree.patched(), **extra})
+            under_test = overlay.ensure(tree, {**tree.patched("1"), **extra})
     except PassthroughError as error:
         raise pytest.UsageError(str(error)) from None
     os.environ.pop("TORCH_COMPILE_CLEAN_KEYS", None)
@@ -74,22 +76,27 @@ def pytest_collection_modifyitems(items):
 
 
 @pytest.fixture(scope="session")
-def first_release(tmp_path_factory):
-    """The repository as it was released first. Its files and records must open."""
-    folder = tmp_path_factory.mktemp("first-release")
-    command = ["git", "-C", REPO, "archive", FIRST_RELEASE, "torch", "tools", "docs"]
-    archive = subprocess.run(command, capture_output=True)
-    if archive.returncode:
-        pytest.skip("needs a clone with its history")
-    subprocess.run(["tar", "-xC", folder], input=archive.stdout, check=True)
-    return folder
+def release(tmp_path_factory):
+    """The repository as it was released. Its files and records must open."""
+
+    @functools.cache
+    def unpack(commit):
+        folder = tmp_path_factory.mktemp(commit)
+        command = ["git", "-C", REPO, "archive", commit, "torch", "tools", "docs"]
+        archive = subprocess.run(command, capture_output=True)
+        if archive.returncode:
+            pytest.skip("needs a clone with its history")
+        subprocess.run(["tar", "-xC", folder], input=archive.stdout, check=True)
+        return folder
+
+    return unpack
 
 
 @pytest.fixture(scope="session")
-def first_release_torch(first_release):
+def first_release_torch(release):
     """A process whose torch has the first release's patch."""
     from clean_keys_processes import Processes
 
-    tree = Tree(installed_root(), Patch.load(first_release))
+    tree = Tree(installed_root(), Patch.load(release(FIRST_RELEASE)))
     path = overlay.python_path(overlay.ensure(tree, tree.patched()))
     return Processes(1, {**os.environ, "PYTHONPATH": path})

@@ -1,9 +1,10 @@
 import shutil
 
 import pytest
-from tool_helpers import snapshot, STOCK
+from tool_helpers import snapshot, spawn, STOCK
 
 from torch_passthrough.cli import main
+from torch_passthrough.patching.patch import Patch
 
 
 @pytest.fixture
@@ -20,6 +21,17 @@ def site(tmp_path):
     (root / "torch/lib").mkdir()
     (root / "torch/lib/libtorch.so").write_text("binary")
     return root
+
+
+@pytest.fixture(params=["159fc69", "f6e017e", "9c16e28"])
+def earlier_release(request, release, site):
+    """A function that runs the `apply` of a released main."""
+    folder = release(request.param)
+    for name in Patch.load(folder).hunks:
+        (site / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(STOCK.root / name, site / name)
+    env = {"PYTHONPATH": folder / "tools"}
+    return lambda target: spawn("apply", "--target", target, env=env, check=True)
 
 
 @pytest.fixture

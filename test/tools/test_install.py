@@ -17,7 +17,6 @@ from tool_helpers import (
     one_error,
     snapshot,
     spawn,
-    STOCK,
 )
 
 from torch_passthrough.patching import install
@@ -179,23 +178,13 @@ def test_revert_of_an_earlier_release(site, on_site, monkeypatch):
 
 
 @pytest.mark.parametrize("upgrade", [True, False])
-def test_install_that_the_first_release_patched(
-    site, on_site, cli, first_release, tmp_path, upgrade
+def test_install_that_a_release_patched(
+    site, on_site, cli, earlier_release, tmp_path, upgrade
 ):
-    for name in Patch.load(first_release).hunks:
-        (site / name).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(STOCK.root / name, site / name)
     stock, fresh = snapshot(site), shutil.copytree(site, tmp_path / "fresh")
     cli("apply", "--target", fresh)
-    spawn(
-        "apply",
-        "--target",
-        site,
-        env={"PYTHONPATH": first_release / "tools"},
-        check=True,
-    )
-    assert (site / "torch/nn/_passthrough.py").exists()
-    assert "by release 0.1.0" in on_site("status")[1]
+    earlier_release(site)
+    assert "by release 0." in on_site("status")[1]
     if upgrade:
         assert on_site("apply")[0] == 0 and snapshot(site) == snapshot(fresh)
     assert on_site("revert")[0] == 0 and snapshot(site) == stock

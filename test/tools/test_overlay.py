@@ -133,7 +133,7 @@ def test_child_is_told_that_torch_was_upgraded(site, env):
 def test_windows_finds_the_program_and_leaves_ctrl_c_to_it(cli, monkeypatch):
     calls = []
     monkeypatch.setenv("PYTHONPATH", os.environ["PYTHONPATH"])
-    monkeypatch.setattr(overlay, "for_installed_torch", lambda root: None)
+    monkeypatch.setattr(overlay, "for_installed_torch", lambda root, mode: None)
     monkeypatch.setattr(shutil, "which", lambda name: sys.executable)
     monkeypatch.setattr(signal, "signal", lambda *args: calls.append(args))
     monkeypatch.setattr(subprocess, "call", lambda words: calls.append(words) or 5)

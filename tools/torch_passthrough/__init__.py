@@ -1,22 +1,31 @@
 """Checkpoints that compiled and eager PyTorch models can share."""
 
 from torch_passthrough.errors import PassthroughError
-from torch_passthrough.keys import clean_keys, is_active, match_keys
+from torch_passthrough.keys import clean_keys, match_keys
+from torch_passthrough.modes import is_active, mode
 
 
-__all__ = ["PassthroughError", "activate", "clean_keys", "is_active", "match_keys"]
-__version__ = "0.3.0"
+__all__ = [
+    "PassthroughError",
+    "activate",
+    "clean_keys",
+    "is_active",
+    "match_keys",
+    "mode",
+]
+__version__ = "0.4.0"
 
 
-def activate() -> None:
+def activate(mode: str | None = None) -> None:
     """Give this process and its children the patched torch, through an overlay.
 
-    Call it before anything imports torch. It does nothing if torch is patched.
+    Call it before anything imports torch. A ``mode`` of "0", "load" or "1" beats
+    an inherited TORCH_COMPILE_CLEAN_KEYS.
 
     Raises:
-        PassthroughError: an unpatched torch is already imported, torch is not
-            installed, or the patch does not fit it.
+        PassthroughError: torch is already imported, unpatched or in another mode;
+            torch is not installed; or the patch does not fit it.
     """
     from torch_passthrough.patching import overlay
 
-    overlay.activate()
+    overlay.activate(mode)

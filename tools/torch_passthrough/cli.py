@@ -7,9 +7,13 @@ import signal
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from torch_passthrough import __version__
 from torch_passthrough.errors import PassthroughError
+
+
+_MODES = ("0", "load", "1")
 
 
 def _complain(message: object) -> None:
@@ -24,10 +28,12 @@ def _command(args: argparse.Namespace) -> list[str]:
 
 
 def _run(args: argparse.Namespace) -> int:
-    from torch_passthrough.patching import overlay, tree
+    from torch_passthrough.patching import overlay, switch, tree
 
     command = _command(args)
-    folder = overlay.for_installed_torch(tree.root_for(command[0]))
+    folder = overlay.for_installed_torch(tree.root_for(command[0]), args.mode)
+    if args.mode:
+        os.environ[switch.VARIABLE] = args.mode
     if folder or "PYTHONPATH" in os.environ:  # It may have another torch's overlay.
         os.environ["PYTHONPATH"] = overlay.python_path(folder)
     try:
@@ -52,7 +58,10 @@ def _install(args: argparse.Namespace) -> int:
 
     if args.command == "status":
         return 0 if install.status(args.target) else 1
-    (install.apply if args.command == "apply" else install.revert)(args.target)
+    if args.command == "apply":
+        install.apply(args.target, args.mode)
+    else:
+        install.revert(args.target)
     return 0
 
 
@@ -65,12 +74,13 @@ def _compare(args: argparse.Namespace) -> int:
 def _migrate(args: argparse.Namespace) -> int:
     from torch_passthrough.migrate import commands
 
+    options: dict[str, Any] = {"exclude": args.exclude, "like": args.like}
     if args.check:
-        return commands.check(args.paths, _complain, exclude=args.exclude)
+        return commands.check(args.paths, _complain, **options)
     if args.in_place:
-        commands.convert_in_place(*args.paths, exclude=args.exclude)
+        commands.convert_in_place(*args.paths, **options)
     elif len(args.paths) == 2:
-        commands.convert(args.paths[0], args.paths[1], exclude=args.exclude)
+        commands.convert(args.paths[0], args.paths[1], **options)
     else:
         args.parser.error("give SRC and DST, or --in-place and one or more paths")
     return 0
@@ -98,7 +108,10 @@ def _parser() -> argparse.ArgumentParser:
     run = add(
         "run",
         "run a command on a patched overlay of torch, leaving the install as it is",
-        "%(prog)s -- COMMAND...",
+        "%(prog)s [--mode MODE] -- COMMAND...",
+    )
+    run.add_argument(
+        "--mode", choices=_MODES, help="the mode of the command and its children"
     )
     run.add_argument("words", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
     run.set_defaults(handler=_run)
@@ -127,13 +140,19 @@ def _parser() -> argparse.ArgumentParser:
             metavar="DIR",
             help="a folder that contains torch/: a checkout or a site-packages",
         )
+        if name == "apply":
+            command.add_argument(
+                "--mode",
+                choices=_MODES,
+                help="make this the default mode; otherwise it is kept, or at first 1",
+            )
         command.set_defaults(handler=_install)
     migrate = add(
         "migrate",
         "remove _orig_mod from the keys of checkpoint files and folders",
-        "%(prog)s [--exclude GLOB] SRC DST\n"
-        "       %(prog)s [--exclude GLOB] --in-place PATH...\n"
-        "       %(prog)s [--exclude GLOB] --check PATH...",
+        "%(prog)s [--like OLD] [--exclude GLOB] SRC DST\n"
+        "       %(prog)s [--like OLD] [--exclude GLOB] --in-place PATH...\n"
+        "       %(prog)s [--like OLD] [--exclude GLOB] --check PATH...",
     )
     migrate.add_argument("paths", nargs="+", type=Path, help=argparse.SUPPRESS)
     mode = migrate.add_mutually_exclusive_group()
@@ -151,6 +170,12 @@ def _parser() -> argparse.ArgumentParser:
         default=[],
         metavar="GLOB",
         help="leave files and folders with this name or path as they are; repeatable",
+    )
+    migrate.add_argument(
+        "--like",
+        type=Path,
+        metavar="OLD",
+        help="convert back: spell the keys as this earlier file or folder does",
     )
     migrate.set_defaults(handler=_migrate)
     return parser

@@ -10,10 +10,11 @@ from types import ModuleType
 from typing import Any
 
 from torch_passthrough.errors import PassthroughError
+from torch_passthrough.modes import is_active as is_active  # A released name.
 
 
 @functools.cache
-def _from_patch(name: str) -> ModuleType:
+def from_patch(name: str) -> ModuleType:
     """One of the patch's own files with key rules, from our copy of it."""
     from torch_passthrough.patching.patch import data_root
 
@@ -32,23 +33,20 @@ def _check(state_dict: object) -> None:
 
 
 def _respelled(state_dict: Mapping[str, Any], model: Any) -> OrderedDict[str, Any]:
-    names, is_wrapper = (
-        _from_patch("_key_names"),
-        _from_patch("_either_spelling").is_wrapper,
-    )
+    names = from_patch("_key_names")
     new_keys, versions = names.respelled(model, state_dict)
-    _from_patch("_clean_keys").warn_if_spellings_differ(state_dict, new_keys, 3)
+    from_patch("_clean_keys").warn_if_spellings_differ(state_dict, new_keys, 3)
     result: Any = names.renamed(state_dict, new_keys)
     if getattr(state_dict, "_metadata", None) is not None:
         # A wrapper has an entry of its own.
         modules = model.named_modules(remove_duplicate=False)
-        wrappers = {path: {"version": 1} for path, m in modules if is_wrapper(m)}
+        wrappers = {path: {"version": 1} for path, m in modules if names.is_wrapper(m)}
         result._metadata = {**wrappers, **versions}
     return result  # type: ignore[no-any-return]
 
 
 def _warn_if_nested(state_dict: Mapping[str, Any]) -> None:
-    strip = _from_patch("_either_spelling").strip
+    strip = from_patch("_either_spelling").strip
     pending = [("", state_dict)]
     seen = {id(state_dict)}
     for place, mapping in pending:
@@ -93,21 +91,3 @@ def match_keys(state_dict: Mapping[str, Any], model: Any) -> OrderedDict[str, An
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"Expected an nn.Module, got {type(model).__name__}.")
     return _respelled(state_dict, model)
-
-
-def is_active() -> bool:
-    """Whether this process's torch is patched, and saves clean keys.
-
-    It does not import torch, so :func:`activate` can still follow it.
-    """
-    if "torch" in sys.modules:
-        rules = sys.modules.get("torch.nn._clean_keys")
-        return bool(getattr(rules, "ENABLED", False))
-    from torch_passthrough.patching.switch import Switch
-    from torch_passthrough.patching.tree import imported_root
-
-    try:
-        switch = Switch.of(imported_root())
-    except PassthroughError:
-        return False
-    return switch is not None and switch.mode() == "1"

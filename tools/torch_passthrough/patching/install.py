@@ -19,7 +19,7 @@ from torch_passthrough.files import (
 )
 from torch_passthrough.patching.patch import data_root, Patch
 from torch_passthrough.patching.record import digest, Entry, RECORD, Record
-from torch_passthrough.patching.switch import MEANINGS, Switch
+from torch_passthrough.patching.switch import MEANINGS, Switch, VARIABLE
 from torch_passthrough.patching.tree import imported_root, installed_root, State, Tree
 
 
@@ -154,12 +154,17 @@ def _report(verb: str, tree: Tree, steps: list[Step]) -> None:
         print(f"  {'removed' if content is None else action:8}{name}")
 
 
-def apply(target: Path | None) -> None:
+def apply(target: Path | None, mode: str | None = None) -> None:
     with _opened(target) as tree:
         if tree.record is None and tree.state is State.PATCHED:
+            if mode:
+                raise PassthroughError(
+                    f"torch in {tree.root} has the change, but not from `apply`, so "
+                    f"its default cannot be set. Use {VARIABLE}={mode}."
+                )
             print(f"torch {tree.version} in {tree.root} already has the change.")
             return
-        files = tree.patched()
+        files = tree.patched(mode)
         tree.warn_if_untested()
         final = {}
         for name in tree.patch.names:
@@ -180,6 +185,13 @@ def apply(target: Path | None) -> None:
         for name in tree.patch.names:
             _write_bytecode(tree.root, name)
     _report("Patched" if steps else "Nothing to do: already patched", tree, steps)
+    if switch := Switch.of(tree.root):
+        print(f"Default mode: {switch.default}")
+        if switch.mode() != switch.default:
+            print(
+                f"{VARIABLE}={switch.mode()} overrides that only while it is set. To "
+                "change the default, use: torch-passthrough apply --mode MODE"
+            )
     option = f" --target {shlex.quote(str(tree.root))}" if target else ""
     print(f"To undo: torch-passthrough revert{option}")
     print(f"Upgrade notes: {data_root() / 'docs' / 'upgrading.md'}")
@@ -224,6 +236,7 @@ def status(target: Path | None) -> bool:
     print(f"location: {tree.root / 'torch'}")
     print(f"patch:    {state}")
     switch = Switch.of(tree.root) or Switch(list(MEANINGS), default="1")
+    print(f"default:  {switch.default}")
     print(f"switch:   {switch.describe()}")
     tree.warn_if_untested()
     return tree.state is State.PATCHED

@@ -9,9 +9,10 @@ import sys
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
+from torch_passthrough import __version__, modes
 from torch_passthrough.errors import PassthroughError
 from torch_passthrough.files import locked, read_if_present, STAGED_SUFFIX
-from torch_passthrough.patching import own_torch
+from torch_passthrough.patching import own_torch, switch
 from torch_passthrough.patching.patch import Patch
 from torch_passthrough.patching.record import RECORD
 from torch_passthrough.patching.tree import installed_root, OVERLAY_MARKER, State, Tree
@@ -159,12 +160,35 @@ def _with_check(source: bytes) -> bytes:
     return checked if found else source + b"\n" + _CHECK + b"\n"
 
 
-def for_installed_torch(root: Path | None = None) -> Path | None:
-    """The overlay that patches the installed torch, or None if that is patched."""
+def _inherited_default(root: Path) -> str | None:
+    """That of the overlay of ``root`` which is on PYTHONPATH already, if one is."""
+    for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep):
+        if read_if_present(Path(entry, OVERLAY_MARKER)) == os.fsencode(root):
+            return switch.default_in(read_if_present(Path(entry, switch.FILE)))
+    return None
+
+
+def for_installed_torch(
+    root: Path | None = None, mode: str | None = None
+) -> Path | None:
+    """The overlay that patches the installed torch, or None if that needs none.
+
+    ``mode`` becomes its default, which outlasts a launcher that drops the variable.
+    """
     tree = Tree(root or installed_root(), Patch.load())
-    if tree.state in (State.PATCHED, State.EDITED):
+    if tree.state is State.EDITED or (tree.state is State.PATCHED and not tree.record):
+        if any(tree.current[n] is None for n in tree.patch.new_files) or (
+            tree.record and tree.record.release != __version__
+        ):
+            print(
+                f"torch-passthrough: notice: the torch in {tree.root} has another "
+                f"version of the patch than {__version__}, and is used as it is.",
+                file=sys.stderr,
+            )
         return None
-    files = tree.patched()
+    files = tree.patched(mode or _inherited_default(tree.root))
+    if tree.state is State.PATCHED and files.items() <= tree.current.items():
+        return None
     tree.warn_if_untested()
     files["torch/_own_torch.py"] = Path(own_torch.__file__).read_bytes()
     files["torch/__init__.py"] = _with_check(
@@ -189,12 +213,21 @@ def enter(folder: Path) -> None:
     importlib.invalidate_caches()
 
 
-def activate() -> None:
+def activate(mode: str | None = None) -> None:
+    if mode is not None:
+        switch.check_mode(mode)
+    advice = (
+        "Call torch_passthrough.activate() before anything imports torch; in a "
+        "notebook, restart the kernel first."
+    )
     if "torch" not in sys.modules:
-        if folder := for_installed_torch():
+        if folder := for_installed_torch(mode=mode):
             enter(folder)
     elif "torch.nn._clean_keys" not in sys.modules:
+        raise PassthroughError(f"an unpatched torch is already imported. {advice}")
+    elif mode not in (None, modes.mode()):
         raise PassthroughError(
-            "an unpatched torch is already imported. Call torch_passthrough.activate() "
-            "before anything imports torch; in a notebook, restart the kernel first."
+            f"torch is already imported in mode {modes.mode()}. {advice}"
         )
+    if mode is not None:
+        os.environ[switch.VARIABLE] = mode

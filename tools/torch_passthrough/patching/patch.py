@@ -58,7 +58,7 @@ def parse_hunks(path: Path) -> list[Hunk]:
     ]
     if not hunks or not all(hunk.before for hunk in hunks):
         raise PassthroughError(f"{path} needs hunks that quote a line to locate them")
-    return hunks
+    return sorted(hunks)  # Their text places them, so their order means nothing.
 
 
 def misfit(name: str, why: str) -> PassthroughError:
@@ -136,5 +136,7 @@ class Patch(NamedTuple):
         if content is None:
             return False
         lines = split_lines(content)
-        hunks = self.hunks.get(name, ())
-        return all(hunk.optional or find(lines, hunk.after) for hunk in hunks)
+        return all(
+            find(lines, hunk.after) or (hunk.optional and not find(lines, hunk.before))
+            for hunk in self.hunks.get(name, ())
+        )

@@ -8,10 +8,15 @@ from pathlib import Path
 
 from torch_passthrough.errors import PassthroughError
 from torch_passthrough.files import read_if_present
-from torch_passthrough.patching import own_torch
-from torch_passthrough.patching.patch import apply_hunks, Patch, SUPPORTED
+from torch_passthrough.patching import own_torch, switch
+from torch_passthrough.patching.patch import (
+    apply_hunks,
+    find,
+    Patch,
+    split_lines,
+    SUPPORTED,
+)
 from torch_passthrough.patching.record import digest, RECORD, Record
-from torch_passthrough.patching.switch import Switch
 
 
 OVERLAY_MARKER = own_torch.MARKER
@@ -127,12 +132,15 @@ class Tree:
     def state(self) -> State:
         if self.record is None:
             # A checkout can have the change from the upstream series.
-            has = [self.patch.is_in(n, self.current[n]) for n in self.patch.names]
-            if all(has):
+            if all(self.patch.is_in(n, self.current[n]) for n in self.patch.names):
                 return State.PATCHED
-            if switch := Switch.of(self.root):  # It is at an earlier commit of that.
-                return State.PATCHED if "1" in switch.values else State.READERS
-            edited_too = any(has[len(self.patch.new_files) :])
+            if found := switch.Switch.of(self.root):  # At an earlier commit of that.
+                return State.PATCHED if "1" in found.values else State.READERS
+            edited_too = any(
+                find(split_lines(self.current[name] or b""), hunk.after)
+                for name, hunks in self.patch.hunks.items()
+                for hunk in hunks
+            )
             return State.HALF if edited_too else State.STOCK
         if len(self.ours) + len(self.edited) < len(self.entries):
             return State.HALF
@@ -154,9 +162,15 @@ class Tree:
             )
         return {name: self.stock(name) for name in self.ours}
 
-    def patched(self) -> dict[str, bytes | None]:
-        """What this release makes of every file that it or an earlier one touches."""
-        return {**self.restored(), **self.patch.render(self.stock)}
+    def patched(self, mode: str | None = None) -> dict[str, bytes | None]:
+        """What this release makes of every file that it or an earlier one touches.
+
+        ``mode`` becomes the default. Without it, the one that is there is kept.
+        """
+        files = {**self.restored(), **self.patch.render(self.stock)}
+        if mode := mode or switch.default_in(self.current.get(switch.FILE)):
+            files[switch.FILE] = switch.with_default(files[switch.FILE] or b"", mode)
+        return files
 
     def warn_if_untested(self) -> None:
         match = re.match(r"(\d+)\.(\d+)", self.version)
