@@ -1,5 +1,6 @@
 import os
 import pickle
+from pathlib import Path
 
 import pytest
 from checkpoints import assert_refused, assert_same, tensors
@@ -142,3 +143,36 @@ def test_extensions(cli, migrate, tmp_path, named):
     reader = dcp.FileSystemReader(migrate(tmp_path / "run"), registry)
     dcp.load(loaded, storage_reader=reader)
     assert_same(loaded, state("", 1))
+
+
+class OwnPath(type(Path())):
+    pass
+
+
+def test_own_kind_of_path_and_enums_of_python_3_11_2(migrate, tmp_path, monkeypatch):
+    def by_name(member, protocol):
+        return getattr, (type(member), member.name)
+
+    monkeypatch.setattr(dcp.metadata._MEM_FORMAT_ENCODING, "__reduce_ex__", by_name)
+    dcp_save(tensors(), OwnPath(folder := tmp_path / "run"))
+    metadata = (folder / ".metadata").read_bytes()
+    assert b"getattr" in metadata and b"OwnPath" in metadata
+    assert_same(contents(migrate(folder)), tensors(""))
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        (os.system, ("touch ran",)),
+        (getattr, ("text", "upper")),
+        (getattr, (Path, "home")),
+    ],
+)
+def test_other_calls_in_the_place_of_a_path(cli, folder, monkeypatch, call):
+    monkeypatch.chdir(folder)
+    metadata = pickle.loads((folder / ".metadata").read_bytes())
+    metadata.storage_meta.checkpoint_id = type(
+        "A", (), {"__reduce__": lambda _: call}
+    )()
+    (folder / ".metadata").write_bytes(pickle.dumps(metadata))
+    assert_refused(cli, folder, "which DCP does not write")

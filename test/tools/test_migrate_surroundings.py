@@ -2,10 +2,14 @@
 
 import ctypes
 import os
+import pickle
+import shutil
 import struct
+from pathlib import Path
 
 import pytest
-from checkpoints import tensors
+from checkpoints import assert_same, raw_safetensors, tensors
+from safetensors.torch import load_file
 from tool_helpers import one_error, snapshot, spawn
 
 import torch
@@ -152,3 +156,105 @@ def test_key_whose_dots_were_replaced(cli, run, key, notice):
     torch.save({key: torch.ones(1)}, run / "model.pt")
     code, text = cli("migrate", "--check", run)
     assert code == 0 and (f"notice: {key!r}" in text) == notice
+
+
+@pytest.mark.parametrize("replaced", ["a.pt", "z.pt"])
+def test_hard_link_that_a_job_saves_over(cli, run, monkeypatch, replaced):
+    (run / "model.pt").rename(run / "a.pt")
+    os.link(run / "a.pt", run / "z.pt")
+    torch.save(newer := tensors("", size=5), saved := run.with_name("saved.pt"))
+    sync = commands.sync_folder
+
+    def save_after_the_first_file(folder):
+        if saved.exists():
+            saved.replace(run / replaced)
+        sync(folder)
+
+    monkeypatch.setattr(commands, "sync_folder", save_after_the_first_file)
+    assert cli("migrate", "--in-place", run)[0] == 0
+    for name in ("a.pt", "z.pt"):
+        assert_same(torch.load(run / name), newer if name == replaced else tensors(""))
+
+
+@pytest.mark.parametrize("mode", ["--check", "--in-place", "paths", "copy"])
+@pytest.mark.parametrize("when", ["before it is read", "after the plan"])
+def test_checkpoint_that_a_job_rotates_away(cli, run, monkeypatch, mode, when):
+    (gone := run / "a-step-1").mkdir()
+    torch.save(tensors(), gone / "model.pt")
+    owner, name = survey.Survey, "searched"
+    if when == "after the plan" and mode != "--check":
+        owner, name = commands, "_progress"
+    function = getattr(owner, name)
+
+    def rotate(*args):
+        shutil.rmtree(gone, ignore_errors=True)
+        return function(*args)
+
+    monkeypatch.setattr(owner, name, rotate)
+    result = run.with_name("copy") if mode == "copy" else run
+    words = {
+        "copy": [run, result],
+        "paths": ["--in-place", gone / "model.pt", run / "model.pt"],
+    }
+    code, text = cli("migrate", *words.get(mode, [mode, run]))
+    assert code == (mode == "--check") and "Errno" not in text
+    assert f"{gone / 'model.pt'}: notice: it was removed during the run" in text
+    assert [path.name for path in result.iterdir()] == ["model.pt"]
+    if mode != "--check":
+        assert_same(torch.load(result / "model.pt"), tensors(""))
+
+
+def test_folder_is_listed_once_however_many_files_it_has(cli, run, monkeypatch):
+    for i in range(20):
+        shutil.copy(run / "model.pt", run / f"{i}.pt")
+    listed, glob = [], Path.glob
+    monkeypatch.setattr(Path, "glob", lambda *args: listed.append(args) or glob(*args))
+    assert cli("migrate", "--in-place", run)[0] == 0 and len(listed) == 1
+
+
+def test_names_of_files_and_folders(cli, run):
+    (folder := run / "zero/_orig_mod.0.weight").mkdir(parents=True)
+    assert f"{folder}: notice: its name" in cli("migrate", "--check", run)[1]
+    text = cli("migrate", "--in-place", run)[1]
+    assert f"Only partly converted: 1 file, such as {folder}" in text
+
+
+@pytest.mark.parametrize("others", [{}, tensors("_orig_mod.head.")])
+def test_level_of_ddp_that_stays(cli, run, others):
+    state = {"model": tensors("_orig_mod.module.") | others, "ema": tensors()}
+    torch.save(state, run / "model.pt")
+    text = cli("migrate", "--in-place", run)[1]
+    assert ("becomes 'module.a'. If `module.` is from DDP" in text) == (not others)
+
+
+@pytest.mark.parametrize("protocol", [2, 4, 5])
+@pytest.mark.parametrize("kind", [bytes, bytearray])
+def test_checkpoint_that_is_stored_as_bytes(cli, run, protocol, kind):
+    # In the inner pickle, the length of this key is a letter before the segment.
+    inner = kind(pickle.dumps({"_orig_mod.".ljust(ord("a"), "w"): 1}, 4))
+    torch.save(
+        {"blobs": [*range(100), inner]}, run / "model.pt", pickle_protocol=protocol
+    )
+    assert "at ['blobs'][100]" in cli("migrate", "--check", run)[1]
+
+
+@pytest.mark.parametrize(
+    ("key", "notice"),
+    [
+        ("model_ema._orig_modfcweight", True),
+        ("model_ema.blocks0_orig_modfcweight", True),
+        ("_orig_model.weight", False),
+    ],
+)
+def test_key_whose_dots_were_removed(cli, run, key, notice):
+    torch.save({key: 1}, run / "model.pt")
+    assert (f"notice: {key!r}" in cli("migrate", "--check", run)[1]) == notice
+
+
+@pytest.mark.parametrize("space", [b" ", b"\n\t", b" " * 200])
+def test_safetensors_header_that_starts_with_spaces(migrate, tmp_path, space):
+    header = b'{"_orig_mod.a":{"dtype":"U8","shape":[1],"data_offsets":[0,1]}}'
+    (path := tmp_path / "m.safetensors").write_bytes(
+        raw_safetensors(space + header, b"7")
+    )
+    assert load_file(path)["_orig_mod.a"] == load_file(migrate(path))["a"]

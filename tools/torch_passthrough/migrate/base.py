@@ -1,4 +1,4 @@
-"""What the formats share: the key rule, the limits and the shape of a checkpoint."""
+"""What the formats share: clean names, the limits and the shape of a checkpoint."""
 
 import abc
 import re
@@ -17,15 +17,23 @@ MAX_PICKLE_BYTES = 1 << 30
 MAX_NESTING = 1_000
 
 _OLD_SEGMENT = re.compile(r"(?<![^.])_orig_mod\.")
-# Some tools replace the dots of a name, as in lora_unet__orig_mod_fc.
-_ANY_SEGMENT = re.compile(r"(?<![^\W_])_orig_mod(?![^\W_])")
+# Some tools replace the dots of a name, as in lora_unet__orig_mod_fc, or remove them,
+# as in blocks0_orig_modfcweight. Words such as _orig_model and my_orig_mod are none.
+_ANY_SEGMENT = re.compile(
+    r"(?<![^\W_])_orig_mod(?![^\W_])|_orig_mod(?!(e|el|ule)s?(?![^\W_]))[^\W_]"
+)
 T = TypeVar("T")
 Trail = tuple[object, ...]
 """The keys and indexes that lead to a value inside a file."""
 
 
 def has_segment(value: object) -> bool:
-    return isinstance(value, str) and bool(_ANY_SEGMENT.search(value))
+    if isinstance(value, (bytes, bytearray)):  # It may be a checkpoint itself.
+        return b"_orig_mod" in value
+    if not isinstance(value, str) or "_orig_mod" not in value:
+        return False
+    # Before protocol 3, bytes are pickled as a string.
+    return "\0" in value or "\x80" in value or bool(_ANY_SEGMENT.search(value))
 
 
 def show(trail: Trail) -> str:
@@ -97,13 +105,19 @@ class Checkpoint(abc.ABC):
 
     path: Path
     old_keys: list[str]
+    """The names that a conversion changes."""
     places: Sequence[str] = ()
     """Where in the file the old keys are."""
-    left: Sequence[tuple[Trail, str]] = ()
+    left: Sequence[tuple[Trail, str | bytes]] = ()
     """Strings that have the segment and will keep it, since they may not be names."""
     note = ""
+    notices: Sequence[str] = ()
+    """What the rule for names has to say about it."""
     has_unread_part = False
     """Whether some of it could not be searched, which ``note`` explains."""
+
+    def old_keys_by_place(self) -> list[list[str]]:
+        return [self.old_keys]
 
     @abc.abstractmethod
     def convert(self) -> dict[Path, Writer]:

@@ -1,11 +1,12 @@
 """The three modes of ``migrate``. Each holds one checkpoint in memory at a time."""
 
 import contextlib
+import functools
 import itertools
 import os
 import shutil
+import stat
 import sys
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
@@ -14,27 +15,41 @@ from torch_passthrough.files import sync_folder
 from torch_passthrough.migrate.base import Checkpoint, reading
 from torch_passthrough.migrate.dcp import DcpMetadata
 from torch_passthrough.migrate.json_files import Index
+from torch_passthrough.migrate.like import Example
 from torch_passthrough.migrate.output import copier, Output, write_file, Writer
 from torch_passthrough.migrate.replacing import (
     check_unchanged,
     identity,
     keep_access,
+    leftovers,
     replacing,
     set_times,
     taking_turns,
 )
 from torch_passthrough.migrate.report import count, describe, describe_skipped
+from torch_passthrough.migrate.rules import Rule
 from torch_passthrough.migrate.survey import holds_weights, in_hub_cache, Survey
 
 
 Progress = Callable[[int], object]
 
 
+def _rules(like: Path | None) -> Callable[[Path], Rule]:
+    if like is None:
+        return lambda path: Rule()
+    example = Example(like)
+    for line in example.notices:
+        print(line)
+    return example.rule_for
+
+
 def check(
     paths: Sequence[Path],
     complain: Callable[[Exception], None],
     exclude: Sequence[str] = (),
+    like: Path | None = None,
 ) -> int:
+    rule_for = _rules(like)
     errors: set[str] = set()
     old = total = 0
 
@@ -45,12 +60,12 @@ def check(
 
     for root in paths:
         try:
-            survey = Survey(root, record, exclude)
+            survey = Survey(root, record, exclude, rule_for=rule_for)
             for path in survey.searched():
                 with survey.guarded(path):
                     if found := survey.inspect(path):
                         old += bool(found.old_keys)
-                        for line in describe(found):
+                        for line in describe(found, rule_for(path).noun):
                             print(line)
             total += survey.inspected
             for line in describe_skipped(survey):
@@ -59,7 +74,8 @@ def check(
         except (PassthroughError, OSError) as error:
             record(error)
     failed = f" {count(len(errors), 'error')}." if errors else ""
-    print(f"Old keys in {old:,} of {count(total, 'checkpoint file')}.{failed}")
+    nouns = f"{rule_for(paths[0]).noun.capitalize()}s"
+    print(f"{nouns} in {old:,} of {count(total, 'checkpoint file')}.{failed}")
     return 2 if errors else int(old > 0)
 
 
@@ -67,7 +83,10 @@ class _Plan:
     """The files to convert. Making it checks all that can be checked beforehand."""
 
     def __init__(self, survey: Survey, keep_last: bool = True) -> None:
-        self.survey, self.keys, self._keep_last = survey, 0, keep_last
+        self.survey, self._keep_last = survey, keep_last
+        self.keys: dict[Path, int] = {}
+        """How many keys change in each file."""
+        self._noun = survey.rule_for(survey.root).noun
         self.lines: list[str] = []
         self.partly_converted: list[Path] = []
         self._last: dict[tuple[Path, tuple[int, ...]], Checkpoint] = {}
@@ -78,7 +97,7 @@ class _Plan:
                     with survey.guarded(path):
                         self._add(path)
         survey.check_inspected()
-        self.lines += describe_skipped(survey)
+        self.partly_converted += survey.named_with_segment
         self.paths = sorted(self._old, key=self._old.__getitem__)  # Indexes last.
 
     def _add(self, path: Path) -> None:
@@ -90,7 +109,7 @@ class _Plan:
                 f"{path}: it has to be converted with the files that it lists. "
                 "Name its folder."
             )
-        self.lines += describe(found)
+        self.lines += describe(found, self._noun)
         with reading(path):
             if isinstance(found, Index):
                 for names in self.survey.shard_sets(found):
@@ -99,28 +118,35 @@ class _Plan:
                         found.check_shards(shards)
             if found.old_keys:
                 found.convert()
-                self.keys += len(found.old_keys)
+                self.keys[path] = len(found.old_keys)
                 if found.left or found.has_unread_part:
                     self.partly_converted.append(path)
                 self._old[path] = isinstance(found, Index)
                 if self._keep_last:  # A single file is then read only once.
                     self._last = {(path, before): found}
 
-    def writers(self, path: Path, now: tuple[int, ...]) -> dict[Path, Writer]:
-        """What to write for ``path``. Another run may have converted it meanwhile."""
+    def reopen(self, path: Path, now: tuple[int, ...]) -> Checkpoint | None:
+        """The file, if it has to be converted. Another run may have done that."""
         if path not in self._old:
-            return {}
+            return None
         found = self._last.get((path, now)) or self.survey.open(path)
-        with reading(path):
-            return found.convert() if found and found.old_keys else {}
+        return found if found and found.old_keys else None
 
     def summarise(self, place: str, otherwise: str = "") -> None:
-        if self.paths:
-            files = count(len(self.paths), "file")
-            last = f"Converted {count(self.keys, 'key')} in {files}, {place}."
+        for path in self.survey.vanished:
+            self.keys.pop(path, None)
+        if self.keys:
+            keys, files = (
+                count(sum(self.keys.values()), "key"),
+                count(len(self.keys), "file"),
+            )
+            last = f"Converted {keys} in {files}, {place}."
+        elif self.paths:
+            last = f"Nothing was left to convert in {self.survey.root}."
         else:
-            last = f"{self.survey.root} has no old keys and needs no conversion."
-        print(*self.lines, last + otherwise * (not self.paths), sep="\n")
+            last = f"{self.survey.root} has no {self._noun}s and needs no conversion."
+            last += otherwise
+        print(*self.lines, *describe_skipped(self.survey), last, sep="\n")
 
 
 def _say_if_partly_converted(plans: list[_Plan]) -> None:
@@ -138,7 +164,10 @@ def _progress(paths: Iterable[Path]) -> Iterator[Progress]:
         return
     from tqdm import tqdm
 
-    total = sum(path.stat().st_size for path in paths)
+    total = 0
+    for path in paths:
+        with contextlib.suppress(FileNotFoundError):
+            total += path.stat().st_size
     with tqdm(total=total, unit="B", unit_scale=True, leave=False) as bar:
         yield bar.update
 
@@ -151,7 +180,9 @@ def _copy_tree(plan: _Plan, top: Path, progress: Progress) -> None:
 
     def copy(path: Path, searched: bool) -> None:
         before, info = identity(path), path.stat()
-        writers = plan.writers(path, before) or {path: copier(path)}
+        with reading(path):
+            found = plan.reopen(path, before)
+            writers = found.convert() if found else {path: copier(path)}
         for target, writer in writers.items():
             written.add(target)
             with reading(path):
@@ -169,17 +200,25 @@ def _copy_tree(plan: _Plan, top: Path, progress: Progress) -> None:
             continue  # A killed conversion left the data file that was just added.
         try:
             copy(path, searched)
-        except FileNotFoundError:
-            if os.path.lexists(path) or holds_weights(path) or path in plan.paths:
+        except (OSError, PassthroughError):
+            if os.path.lexists(path) or path == survey.root:
                 raise
             place(path).unlink(missing_ok=True)  # A running job removed its file.
+            if holds_weights(path) or path in plan.keys:
+                survey.vanished.append(path)
     for path, target in survey.links.items():
+        if not path.is_symlink():
+            continue  # A running job removed it.
         if target is None:
             target = Path(os.readlink(path))
         elif target.is_relative_to(survey.root):
             target = Path(os.path.relpath(target, path.parent))
         place(path).symlink_to(target)
         set_times(place(path), path.lstat())
+    for folder in reversed(survey.folders[1:]):
+        if not folder.exists():  # A part of a checkpoint would be found by a resume.
+            shutil.rmtree(place(folder))
+            survey.vanished.append(folder)
     for folder in filter(Path.exists, survey.folders):
         # Private stays private, but a read-only source gives a usable copy.
         place(folder).chmod(folder.stat().st_mode & 0o7777 | 0o700)
@@ -187,7 +226,12 @@ def _copy_tree(plan: _Plan, top: Path, progress: Progress) -> None:
         sync_folder(place(folder))
 
 
-def convert(source: Path, destination: Path, exclude: Sequence[str] = ()) -> None:
+def convert(
+    source: Path,
+    destination: Path,
+    exclude: Sequence[str] = (),
+    like: Path | None = None,
+) -> None:
     def refuse_if_taken() -> None:
         if os.path.lexists(destination):
             raise PassthroughError(
@@ -197,7 +241,7 @@ def convert(source: Path, destination: Path, exclude: Sequence[str] = ()) -> Non
     if not destination.parent.is_dir():
         raise PassthroughError(f"{destination.parent}: no such folder")
     refuse_if_taken()
-    survey = Survey(source, exclude=exclude, for_copy=True)
+    survey = Survey(source, exclude=exclude, for_copy=True, rule_for=_rules(like))
     if destination.resolve().is_relative_to(source.resolve()):
         raise PassthroughError(f"{destination} is inside {source}. Name another.")
     for path in survey.special:
@@ -227,52 +271,85 @@ def _refuse_shared(survey: Survey, path: Path) -> None:
     )
 
 
-def _replace_file(
-    plan: _Plan, path: Path, progress: Progress, converted: Path | None
+def _content(info: os.stat_result) -> tuple[int, ...]:
+    """Unlike ``identity``, this stays when one of a file's hard links is replaced."""
+    return info.st_dev, info.st_ino, info.st_size, info.st_mtime_ns
+
+
+class _InPlace:
+    """Replaces files. The hard links to one become links to its conversion."""
+
+    def __init__(self, progress: Progress) -> None:
+        self._progress, self._leftovers = progress, functools.cache(leftovers)
+        self._converted: dict[object, tuple[Path, tuple[int, ...]]] = {}
+        self.links_left: dict[tuple[int, ...], tuple[Path, int]] = {}
+
+    def _link(self, source: object, temporary: Path) -> bool:
+        """False if there is no conversion to link to, or a job has saved over it."""
+        if source not in self._converted:
+            return False
+        converted, content = self._converted[source]
+        with contextlib.suppress(FileNotFoundError):
+            os.link(converted, temporary)
+            if _content(temporary.stat()) == content:
+                return True
+            temporary.unlink()
+        return False
+
+    def replace(self, plan: _Plan, path: Path) -> None:
+        outcome = "Every file is whole, but some may not be converted yet."
+        before, info, own = identity(path), path.stat(), path.lstat()
+        folder, folder_info = path.parent.resolve(), path.parent.stat()
+        with reading(path):
+            if (found := plan.reopen(path, before)) is None:
+                return
+            writers = found.convert()
+        # A symbolic link becomes a file of its own.
+        source = (_content(own), hash(tuple(found.old_keys)))
+        for target, writer in writers.items():
+
+            def write(output: Output, writer: Writer = writer) -> None:
+                set_times(folder, folder_info)  # At once, in case this run is killed.
+                writer(output)
+
+            try:
+                with replacing(target, outcome, self._leftovers) as new, reading(path):
+                    if len(writers) > 1 or not self._link(source, new):
+                        write_file(new, write, self._progress)
+                        keep_access(path, new)
+                        set_times(new, info)
+                    written = _content(new.stat())
+                    check_unchanged(path, before)
+            finally:
+                set_times(folder, folder_info)
+            sync_folder(folder)
+        if own.st_nlink > 1 and not stat.S_ISLNK(own.st_mode):
+            self._converted[source] = path, written
+        first, _ = self.links_left.get(_content(own), (path, 0))
+        self.links_left[_content(own)] = first, own.st_nlink - 1
+
+
+def convert_in_place(
+    source: Path, *others: Path, exclude: Sequence[str] = (), like: Path | None = None
 ) -> None:
-    """``converted`` was a hard link to the same file, and is to be one again."""
-    outcome = "Every file is whole, but some may not be converted yet."
-    before, info = identity(path), path.stat()
-    folder, folder_info = path.parent.resolve(), path.parent.stat()
-
-    writers = plan.writers(path, before)
-    for target, writer in writers.items():
-
-        def write(output: Output, writer: Writer = writer) -> None:
-            set_times(folder, folder_info)  # At once, in case this run is killed.
-            writer(output)
-
-        try:
-            with replacing(target, outcome) as temporary, reading(path):
-                if converted and len(writers) == 1:
-                    os.link(converted, temporary)
-                else:
-                    write_file(temporary, write, progress)
-                    keep_access(path, temporary)
-                    set_times(temporary, info)
-                check_unchanged(path, before)
-        finally:
-            set_times(folder, folder_info)
-        sync_folder(folder)
-
-
-def convert_in_place(source: Path, *others: Path, exclude: Sequence[str] = ()) -> None:
-    plans = [_Plan(Survey(p, exclude=exclude), not others) for p in (source, *others)]
+    rule_for = _rules(like)
+    surveys = [Survey(p, exclude=exclude, rule_for=rule_for) for p in (source, *others)]
+    plans = [_Plan(survey, keep_last=not others) for survey in surveys]
     work = [(plan, path) for plan in plans for path in plan.paths]
     for plan, path in work:
         _refuse_shared(plan.survey, path)
-    # Hard links are names of one file. A symbolic link becomes a file of its own.
-    names: dict[tuple[int, int], list[Path]] = defaultdict(list)
-    files = {path: path.lstat() for _, path in work}
-    with _progress(files) as progress:
+    with _progress(path for _, path in work) as progress:
+        files = _InPlace(progress)
         for plan, path in work:
-            earlier = names[files[path].st_dev, files[path].st_ino]
-            is_linked = bool(earlier) and files[path].st_nlink > 1
-            with taking_turns(path.parent):
-                _replace_file(plan, path, progress, earlier[0] if is_linked else None)
-            earlier.append(path)
-    for path, *same in names.values():
-        if (outside := files[path].st_nlink - len({path, *same})) > 0:
+            try:
+                with taking_turns(path.parent):
+                    files.replace(plan, path)
+            except (OSError, PassthroughError):
+                if os.path.lexists(path):
+                    raise
+                plan.survey.vanished.append(path)
+    for path, outside in files.links_left.values():
+        if outside:
             links = count(outside, "hard link")
             print(f"{path}: notice: {links} to it elsewhere kept the old keys")
     for plan in plans:

@@ -6,7 +6,9 @@ replacing ``.metadata`` then switches to it in a single step.
 
 import functools
 import io
+import itertools
 import re
+import sys
 from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,7 +18,6 @@ from torch_passthrough.migrate.base import (
     check_merges,
     check_size,
     Checkpoint,
-    clean,
     has_segment,
     MAX_PICKLE_BYTES,
     reading,
@@ -26,12 +27,13 @@ from torch_passthrough.migrate.base import (
 from torch_passthrough.migrate.output import literal, Output, Span, Writer
 from torch_passthrough.migrate.pickled_keys import holds_names
 from torch_passthrough.migrate.pickles import fingerprint, Node, Pickle
+from torch_passthrough.migrate.rules import Rule
 from torch_passthrough.migrate.torch_file import ZipFile
 
 
 # Anything else comes from a plug-in, which may keep names where we do not look.
 _ALLOWED = re.compile(
-    r"torch\.distributed\.checkpoint\.(metadata|filesystem)\.\w+"
+    r"torch\.distributed\.checkpoint\.(metadata|filesystem)\.\w+(\.[A-Z_]+)?"
     r"|torch\.(Size|serialization\._get_layout|bool|(b?float|q?u?int|complex|bits)\w+)"
     r"|pathlib\.(_local\.)?\w*Path|collections\.OrderedDict"
 )
@@ -47,6 +49,19 @@ class _Item:
     span: Span
 
 
+def _path_classes(fields: dict[str, Node]) -> set[str]:
+    """DCP stores ``checkpoint_id`` as it was given, which may be any kind of path."""
+    meta = fields.get("storage_meta", Node("value")).attributes()
+    pending = [meta["checkpoint_id"]] if "checkpoint_id" in meta else []
+    seen = set(pending)
+    for node in pending:
+        pending += (new := set(node.children()) - seen)
+        seen |= new
+    names = (node.value for node in pending if node.kind == "global")
+    built_in = {*sys.stdlib_module_names, "__builtin__"} - {"__main__"}
+    return {name for name in names if name.partition(".")[0] not in built_in}
+
+
 def _may_be_old(key: str, old_keys: list[str]) -> bool:
     """Whether an optimizer's list that cannot be read may have old names in it."""
     # "params" has numbers, unless the optimizer's state is kept by name too.
@@ -57,14 +72,14 @@ def _may_be_old(key: str, old_keys: list[str]) -> bool:
 
 
 class DcpMetadata(Checkpoint):
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, path: Path, rule: Rule) -> None:
+        self.path, self._rule = path, rule
         check_size("pickle", path.stat().st_size, MAX_PICKLE_BYTES)
         self._pickle = Pickle.parse(path.read_bytes())
-        for name in sorted(self._pickle.globals):
+        fields = self._pickle.root.attributes()
+        for name in sorted(self._pickle.globals - _path_classes(fields)):
             if not _ALLOWED.fullmatch(name):
                 raise BadFile(f"it refers to {name[:100]}, which DCP does not write")
-        fields = self._pickle.root.attributes()
         if not {"state_dict_metadata", "storage_data"} <= fields.keys():
             raise BadFile("it is not the metadata of a dcp.save directory")
         self._entries = fields["state_dict_metadata"]
@@ -72,12 +87,13 @@ class DcpMetadata(Checkpoint):
         self._items = [self._item(*pair) for pair in fields["storage_data"].pairs]
         self.data_files = self._check_data_files()
         # A dict that really has the key "_orig_mod" keeps it, as in a torch.save file.
-        self._names = {key: clean(key) for key, _ in self._entries.entries()}
+        rename = rule.keys(())
+        self._names = {key: rename(key) for key, _ in self._entries.entries()}
         for key, parts in self._paths.entries():
             if any(part.value == "_orig_mod" for part in parts.items):
-                self._names[key] = ".".join(clean(str(p.value)) for p in parts.items)
+                self._names[key] = ".".join(self._new_parts(parts))
         old = [key for key, name in self._names.items() if name != key]
-        self.left: list[tuple[Trail, str]] = [
+        self.left: list[tuple[Trail, str | bytes]] = [
             ((), name) for name in self._names.values() if has_segment(name)
         ]
         self._objects = self._objects_with_old_keys(old)
@@ -85,6 +101,9 @@ class DcpMetadata(Checkpoint):
         self.places += [p for file in self._objects.values() for p in file.places]
         inside = [key for file in self._objects.values() for key in file.old_keys]
         self.old_keys = old + list(dict.fromkeys(inside))
+
+    def _new_parts(self, parts: Node) -> list[str]:
+        return self._rule.parts([str(part.value) for part in parts.items])
 
     def _item(self, key: Node, value: Node) -> _Item:
         index, info = key.attributes(), value.attributes()
@@ -128,7 +147,7 @@ class DcpMetadata(Checkpoint):
                 self.has_unread_part = True
                 continue
             with reading(item.span.path):
-                file = ZipFile(item.span, (key,))
+                file = ZipFile(item.span, self._rule, (key,))
             self.left += file.left
             if file.old_keys:
                 found[i] = file
@@ -161,10 +180,12 @@ class DcpMetadata(Checkpoint):
             and (name := self._names.get(node.value, node.value)) != node.value
         }
         for _, parts in self._paths.pairs:
-            for part in parts.items:
-                if part.kind == "str" and clean(part.value) != part.value:
-                    values[part] = clean(part.value)
-        name = f"{self.path.name.removesuffix('.metadata')}__migrated.distcp"
+            pairs = zip(parts.items, self._new_parts(parts))
+            values |= {p: new for p, new in pairs if p.kind == "str" and new != p.value}
+        # An earlier conversion's file is in use until .metadata is replaced.
+        stem, used = self.path.name.removesuffix(".metadata"), set(self.data_files)
+        names = (f"{stem}__migrated{n or ''}.distcp" for n in itertools.count())
+        name = next(n for n in names if self.path.with_name(n) not in used)
         objects = io.BytesIO()
         output = Output(objects, lambda _: None)
         for i, file in self._objects.items():
@@ -175,7 +196,5 @@ class DcpMetadata(Checkpoint):
             values[info["offset"]] = start
             values[info["length"]] = output.position - start
         files = {self.path.with_name(name): objects.getvalue()} if self._objects else {}
-        if files.keys() & self.data_files:
-            raise BadFile(f"it already uses {name}, the name of the file to be added")
         files[self.path] = self._pickle.edited(values)
         return {path: literal(data) for path, data in files.items()}

@@ -16,6 +16,7 @@ from torch_passthrough.migrate.base import (
 from torch_passthrough.migrate.dcp import DcpMetadata
 from torch_passthrough.migrate.json_files import AdapterConfig, Index, OtherText, parse
 from torch_passthrough.migrate.output import Span
+from torch_passthrough.migrate.rules import Rule
 from torch_passthrough.migrate.safetensors_file import SafetensorsFile
 from torch_passthrough.migrate.torch_file import LEGACY_MAGIC, LegacyFile, ZipFile
 
@@ -61,7 +62,9 @@ def _is_torch_archive(path: Path, head: bytes) -> bool:
     return any(re.fullmatch(r"[^/]*/data\.pkl", n) for n in [first, *_members(path)])
 
 
-def _text_file(path: Path, head: bytes, required: bool) -> Checkpoint | None:
+def _text_file(
+    path: Path, head: bytes, required: bool, rule: Rule
+) -> Checkpoint | None:
     encoding, size = json.detect_encoding(head), path.stat().st_size
     is_json = head.decode(encoding, "replace").lstrip().startswith("{")
     is_settings = path.suffix.lower() in (".json", ".yaml", ".yml", ".toml")
@@ -80,14 +83,21 @@ def _text_file(path: Path, head: bytes, required: bool) -> Checkpoint | None:
         content = {f"line {i}": line for i, line in enumerate(text.splitlines(), 1)}
     match content:
         case {"weight_map": dict()}:
-            return Index(path, content)
+            return Index(path, content, rule)
         case {"peft_type": str()}:
-            return AdapterConfig(path, content)
+            return AdapterConfig(path, content, rule)
     return OtherText(path, content)
 
 
-def recognise(path: Path, required: bool) -> Checkpoint | None:
+def recognise(path: Path, required: bool, rule: Rule) -> Checkpoint | None:
     """Open a checkpoint file. Any other file gives None, unless one is ``required``."""
+    if found := _open(path, required, rule):
+        with reading(path):
+            rule.review(found)
+    return found
+
+
+def _open(path: Path, required: bool, rule: Rule) -> Checkpoint | None:
     asked_for, required = required, required or has_our_name(path)
     with reading(path):
         head = Span(path, 0, min(64, path.stat().st_size)).read()
@@ -97,14 +107,14 @@ def recognise(path: Path, required: bool) -> Checkpoint | None:
             raise BadFile("it is a Git LFS pointer. Fetch the file: git lfs pull")
         if head.startswith(b"PK\3\4"):
             if required or _is_torch_archive(path, head):
-                return ZipFile(Span.whole(path))
+                return ZipFile(Span.whole(path), rule)
         elif head[:1] in (b"\x80", b"L") and any(magic in head for magic in _LEGACY):
-            return LegacyFile(path)
+            return LegacyFile(path, rule)
         elif head[:1] == b"\x80" and b"torch.distributed.checkpoint.metadata" in head:
-            return DcpMetadata(path)
-        elif re.match(rb'\0\{["}\s]', head[7:]):
-            return SafetensorsFile(path)
-        elif found := _text_file(path, head, required):
+            return DcpMetadata(path, rule)
+        elif re.match(rb'\0(\s*\{["}\s]|\s+\{?$)', head[7:]):
+            return SafetensorsFile(path, rule)
+        elif found := _text_file(path, head, required, rule):
             must_hold_keys = asked_for or required and path.suffix.lower() != ".json"
             if not (must_hold_keys and isinstance(found, OtherText)):
                 return found

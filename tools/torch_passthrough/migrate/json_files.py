@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import re
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -21,6 +20,7 @@ from torch_passthrough.migrate.base import (
     Trail,
 )
 from torch_passthrough.migrate.output import literal, Writer
+from torch_passthrough.migrate.rules import Rule
 
 
 def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -38,27 +38,46 @@ def parse(what: str, data: bytes | str) -> Any:
         raise BadFile(f"its {what} is truncated or not valid JSON ({error})") from None
 
 
-def segments_in(value: Any, trail: Trail = ()) -> Iterator[tuple[Trail, str]]:
-    """Yield each string that has the segment, with its place or that of its dict."""
-    if has_segment(value):
+def strings_in(value: Any, trail: Trail = ()) -> Iterator[tuple[Trail, str]]:
+    """Yield each string, with its place or that of its dict."""
+    if isinstance(value, str):
         yield trail, value
     elif isinstance(value, (dict, list)):
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from segments_in(key, trail)
-            yield from segments_in(item, (*trail, key))
+            yield from strings_in(key, trail)
+            yield from strings_in(item, (*trail, key))
 
 
-def _clean_tie(value: Any, names: Collection[str]) -> Any:
+def segments_in(value: Any) -> list[tuple[Trail, str]]:
+    return [(trail, text) for trail, text in strings_in(value) if has_segment(text)]
+
+
+def renamed_ties(
+    metadata: Mapping[str, Any], names: Collection[str], rule: Rule
+) -> dict[str, Any]:
     """Tied weights are stored once. Metadata maps each dropped name to the kept one."""
-    return clean(value) if isinstance(value, str) and value in names else value
+    rename, other = rule.keys(()), rule.other_keys(("metadata",))
+    result = {}
+    for key, value in metadata.items():
+        if isinstance(value, str) and value in names:
+            result[rename(key)] = rename(value)
+        else:
+            result[other(key)] = value
+    return result
 
 
-def clean_ties(metadata: Mapping[str, Any], names: Collection[str]) -> dict[str, Any]:
-    return {clean(key): _clean_tie(value, names) for key, value in metadata.items()}
+def changed_ties(
+    metadata: Mapping[str, Any], names: Collection[str], rule: Rule
+) -> list[str]:
+    items = metadata.items()
+    return [k for k, v in items if k not in renamed_ties({k: v}, names, rule)]
 
 
 def check_ties(metadata: Mapping[str, Any], names: Collection[str]) -> None:
-    check_merges(metadata.items(), lambda value: _clean_tie(value, names))
+    def contents(value: Any) -> Any:
+        return clean(value) if isinstance(value, str) and value in names else value
+
+    check_merges(metadata.items(), contents)
 
 
 def _writer(content: Any) -> Writer:
@@ -66,8 +85,8 @@ def _writer(content: Any) -> Writer:
 
 
 class Index(Checkpoint):
-    def __init__(self, path: Path, content: dict[str, Any]) -> None:
-        self.path, self._content = path, content
+    def __init__(self, path: Path, content: dict[str, Any], rule: Rule) -> None:
+        self.path, self._content, self._rule = path, content, rule
         self._map: dict[str, str] = content["weight_map"]
         if not all(
             isinstance(name, str) and "\0" not in name for name in self._map.values()
@@ -76,18 +95,22 @@ class Index(Checkpoint):
         metadata = content.get("metadata")
         self._metadata = metadata if isinstance(metadata, dict) else {}
         self.old_keys, self.places = [], []
-        for field, names in (("weight_map", self._map), ("metadata", self._metadata)):
-            if old := [name for name in names if clean(name) != name]:
+        self._rename = rule.keys(())
+        for field, old in (
+            ("weight_map", [key for key in self._map if self._rename(key) != key]),
+            ("metadata", changed_ties(self._metadata, self._map, rule)),
+        ):
+            if old:
                 self.old_keys += old
                 self.places += [show((field,))]
         self.shard_names = list(dict.fromkeys(self._map.values()))
-        self.left = list(segments_in(self._converted()))
+        self.left = segments_in(self._converted())
 
     def _converted(self) -> dict[str, Any]:
         content = dict(self._content)
-        content["weight_map"] = {clean(key): name for key, name in self._map.items()}
+        content["weight_map"] = {self._rename(k): name for k, name in self._map.items()}
         if self._metadata:
-            content["metadata"] = clean_ties(self._metadata, self._map)
+            content["metadata"] = renamed_ties(self._metadata, self._map, self._rule)
         return content
 
     def check_shards(self, shards: list[Shard]) -> None:
@@ -113,7 +136,7 @@ class OtherText(Checkpoint):
     """A file that is left as it is, and is only searched for the segment."""
 
     def __init__(self, path: Path, content: Any) -> None:
-        self.path, self.old_keys, self.left = path, [], list(segments_in(content))
+        self.path, self.old_keys, self.left = path, [], segments_in(content)
 
     def convert(self) -> dict[Path, Writer]:
         return {}
@@ -122,16 +145,13 @@ class OtherText(Checkpoint):
 class AdapterConfig(Checkpoint):
     """PEFT's config. Any string in it may be a module's name, or a pattern for one."""
 
-    # The dot may be escaped, or in a pattern like `_orig_mod.*` be a wildcard.
-    _SEGMENT = re.compile(
-        r"""(?<![\w/\\-])_orig_mod(?: (?:\\?\.|\[\.\])(?![*+?{]) | (?=\.[*+]) )
-        | (?:\\?\.|\[\.\])_orig_mod(?=$|[$|)])""",
-        re.VERBOSE,
-    )
-
-    def __init__(self, path: Path, content: dict[str, Any]) -> None:
-        self.path, self._content = path, content
-        old = [item for item in segments_in(content) if self._clean(item[1]) != item[1]]
+    def __init__(self, path: Path, content: dict[str, Any], rule: Rule) -> None:
+        self.path, self._content, self._rule = path, content, rule
+        old = [
+            (trail, text)
+            for trail, text in strings_in(content)
+            if rule.settings(trail[:1])(text) != text
+        ]
         mapping = content.get("auto_mapping")
         if isinstance(mapping, dict) and "OptimizedModule" in mapping.values():
             # PEFT took the wrapper for the base model's class.
@@ -144,7 +164,7 @@ class AdapterConfig(Checkpoint):
                 )
         self.old_keys = [name for _, name in old]
         self.places = list(dict.fromkeys(show(trail[:1]) for trail, _ in old))
-        self.left = list(segments_in(self._converted(self._content, check=False)))
+        self.left = segments_in(self._converted(self._content, check=False))
 
     def _base_class(self) -> dict[str, str] | None:
         """The class that the base model's own config gives, if that is on this disk."""
@@ -155,21 +175,19 @@ class AdapterConfig(Checkpoint):
                     return {"base_model_class": name, "parent_library": "transformers"}
         return None
 
-    def _clean(self, name: str) -> str:
-        count = 1
-        while count:
-            name, count = self._SEGMENT.subn("", name)
-        return name
-
-    def _converted(self, value: Any, check: bool) -> Any:
+    def _converted(self, value: Any, check: bool, field: Trail = ()) -> Any:
+        rename = self._rule.settings(field)
         if isinstance(value, list):
-            return [self._converted(item, check) for item in value]
+            return [self._converted(item, check, field) for item in value]
         if isinstance(value, dict):
-            items = [(key, self._converted(item, check)) for key, item in value.items()]
+            items = [
+                (key, self._converted(item, check, field or (key,)))
+                for key, item in value.items()
+            ]
             if check:
-                check_merges(items, lambda item: item, self._clean)
-            return {self._clean(key): item for key, item in items}
-        return self._clean(value) if isinstance(value, str) else value
+                check_merges(items, lambda item: item, rename)
+            return {rename(key): item for key, item in items}
+        return rename(value) if isinstance(value, str) else value
 
     def convert(self) -> dict[Path, Writer]:
         return {self.path: _writer(self._converted(self._content, check=True))}

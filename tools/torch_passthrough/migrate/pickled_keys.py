@@ -1,14 +1,12 @@
 """Which strings in a pickled checkpoint are names, and what they become."""
 
 import struct
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
 
 from torch_passthrough.migrate.base import (
     BadFile,
     check_merges,
-    clean,
-    clean_module_name,
     has_segment,
     MAX_NESTING,
     merging,
@@ -16,11 +14,14 @@ from torch_passthrough.migrate.base import (
     Trail,
 )
 from torch_passthrough.migrate.pickles import encode, fingerprint, Node, Pickle
+from torch_passthrough.migrate.rules import Rename, Rule
 
 
 _DEEPSPEED_NAMES = ("buffer_names", "shared_params", "sparse_tensor_module_names")
 # The groups of an optimizer, and of Lightning's finetuning callbacks.
 _GROUPS = {"param_groups", "internal_optimizer_metadata"}
+
+_WRAPPER_ENTRY = b"}" + encode("version") + b"K\x01s"  # {"version": 1}
 
 
 def holds_names(trail: Trail) -> bool:
@@ -49,14 +50,15 @@ def _below(node: Node, trail: Trail) -> Iterator[tuple[Node, Trail]]:
 
 
 class PickledKeys:
-    """The old keys in a pickle that is stored under the keys ``trail``."""
+    """The names that ``rule`` changes in a pickle that is stored under ``trail``."""
 
-    def __init__(self, pickle: Pickle, trail: Trail = ()) -> None:
-        self.pickle = pickle
+    def __init__(self, pickle: Pickle, rule: Rule, trail: Trail = ()) -> None:
+        self.pickle, self._rule = pickle, rule
         self.renames: dict[Node, str] = {}
         self.has_module = False
         self._dicts: list[Node] = []
-        self._metadata: list[Node] = []
+        self._metadata: dict[Node, Trail] = {}
+        self._spelled: dict[Node, tuple[dict[Node, str], Trail]] = {}
         self._keys: list[tuple[Trail, str]] = []
         self._module_names: list[tuple[Trail, str]] = []
         self._strings = {pickle.root: trail}
@@ -64,12 +66,29 @@ class PickledKeys:
         # The keys, or failing those, the entries of a hand-stripped _metadata.
         found = self._keys or self._module_names
         self.old_keys = list(dict.fromkeys(name for _, name in found))
-        self.places = [show(place) for place in dict.fromkeys(t for t, _ in found)]
+        self.by_place: dict[Trail, list[str]] = defaultdict(list)
+        for place, name in found:
+            self.by_place[place].append(name)
+        self.places = list(map(show, self.by_place))
         self.left = [
             (place, text)
             for node, place in self._strings.items()
             if has_segment(text := self.renames.get(node, node.value))
         ]
+
+    @classmethod
+    def of(cls, pickle: Pickle, rule: Rule, trail: Trail = ()) -> "PickledKeys":
+        """``pickle`` was read with ``rule.may_change``, which misses names like "bias".
+
+        All uses of such a string are one node, so it has to be read again.
+        """
+        keys = cls(pickle, rule, trail)
+        if missed := {n.value for n in keys.renames if not rule.may_change(n.value)}:
+            again = Pickle.parse(
+                pickle.data, lambda s: s in missed or rule.may_change(s)
+            )
+            return cls(again, rule, trail)
+        return keys
 
     def _walk(self, trail: Trail) -> None:
         seen, queue = set(), deque([(self.pickle.root, trail, 0, True)])
@@ -83,6 +102,8 @@ class PickledKeys:
             # One list can be both a plain value and an optimizer's names.
             names = editable and holds_names(trail)
             if (node, editable, names) in seen:
+                if editable and self._rule.adds_segments:  # Each place has its rule.
+                    self._rename_in(node, trail, names)
                 continue
             seen.add((node, editable, names))
             if editable:
@@ -95,40 +116,64 @@ class PickledKeys:
                 elif has_segment(child.value):
                     self._strings.setdefault(child, place)
 
-    def _rename_in(self, node: Node, trail: Trail, values_are_names: bool) -> None:
-        def rename(
-            nodes: list[Node],
-            rule: Callable[[str], str],
-            found: list[tuple[Trail, str]],
-        ) -> bool:
-            old = [n for n in nodes if n.kind == "str" and rule(n.value) != n.value]
-            self.renames.update((n, rule(n.value)) for n in old)
-            found += [(trail, n.value) for n in old]
-            return bool(old)
+    def _rename(
+        self, node: Node, trail: Trail, names: list[Node], rename: Rename
+    ) -> list[str]:
+        """Return the names in ``node`` that change."""
+        new = {name: rename(name.value) for name in names if name.kind == "str"}
+        if self._rule.has_place(trail):
+            earlier, place = self._spelled.setdefault(node, (new, trail))
+            if earlier.keys() == new.keys() and earlier != new:
+                raise BadFile(
+                    f"{show(place)} and {show(trail)} are one object, which cannot be "
+                    "spelled in two ways. Save a copy in one of those places"
+                )
+        changed = {name: text for name, text in new.items() if text != name.value}
+        self.renames.update(changed)
+        return [name.value for name in changed]
 
+    def _rename_in(self, node: Node, trail: Trail, values_are_names: bool) -> None:
         keys = [key for key, _ in node.pairs]
-        if trail[-1:] == ("_metadata",):
-            if rename(keys, clean_module_name, self._module_names):
-                self._metadata.append(node)
-        elif rename(keys, clean, self._keys):
+        if keys and trail[-1:] == ("_metadata",):
+            rename = self._paths(node, trail)
+            if old := self._rename(node, trail, keys, rename):
+                self._module_names += [(trail, name) for name in old]
+                self._metadata[node] = trail
+        elif keys and (old := self._rename(node, trail, keys, self._rule.keys(trail))):
+            self._keys += [(trail, name) for name in old]
             self._dicts.append(node)
         if values_are_names:
-            rename(
-                [*node.items, *(value for _, value in node.pairs)], clean, self._keys
-            )
+            values = [*node.items, *(value for _, value in node.pairs)]
+            old = self._rename(node, trail, values, self._rule.keys(trail))
+            self._keys += [(trail, name) for name in old]
+
+    def _paths(self, metadata: Node, trail: Trail) -> Rename:
+        """The entry of a wrapper stays, if that is where the rule wants one."""
+        rename, paths = self._rule.paths(trail), dict(metadata.entries())
+
+        def rename_unless_done(path: str) -> str:
+            wanted = {rename(path), *self._rule.wrapper_paths(trail, path)}
+            is_done = len(wanted) > 1 and path in wanted and wanted <= paths.keys()
+            return path if is_done else rename(path)
+
+        return rename_unless_done
 
     def convert(self, storage: Callable[[Node], bytes]) -> bytes:
         """The converted pickle. Of two equal entries for a key, loading keeps one."""
-        raw: dict[tuple[int, int], bytes] = {}
+        raw: dict[tuple[int, int], bytes] = defaultdict(bytes)
         for node in self._dicts:
             check_merges(node.entries(), lambda value: fingerprint(value, storage))
-        for node in self._metadata:
-            for group in merging(node.entries(), clean_module_name):
+        for node, trail in self._metadata.items():
+            renamed = [(key, entry) for key, entry in node.pairs if key in self.renames]
+            for key, _ in renamed:
+                for path in self._rule.wrapper_paths(trail, key.value):
+                    pair = encode(path) + _WRAPPER_ENTRY + b"s" * key.is_set_alone
+                    raw[key.start, key.start] += pair
+            rename = self._paths(node, trail)
+            for group in merging(node.entries(), rename):
                 # The inner module's entry has the longest name and has to be set last.
                 name, entry = max(reversed(group), key=lambda item: len(item[0]))
                 if entry is not group[-1][1] and entry.memo is not None:
-                    again = encode(clean_module_name(name))
-                    again += b"j" + struct.pack("<I", entry.memo) + b"s"
-                    place = (node.end, node.end)
-                    raw[place] = raw.get(place, b"") + again
+                    again = encode(rename(name)) + b"j" + struct.pack("<I", entry.memo)
+                    raw[node.end, node.end] += again + b"s"
         return self.pickle.edited(self.renames, raw)

@@ -17,9 +17,14 @@ from typing import Any
 from torch_passthrough.migrate.base import (
     BadFile,
     check_size,
+    has_segment,
     MAX_NESTING,
     MAX_PICKLE_BYTES,
 )
+
+
+Matters = Callable[[str], bool]
+_GETATTR = ("builtins.getattr", "__builtin__.getattr")
 
 
 @dataclass(eq=False, slots=True)
@@ -37,6 +42,8 @@ class Node:
     uses: "list[Node] | None" = None
     """For a str that the memo repeats, all of its nodes."""
     memo: int | None = None
+    is_set_alone: bool = False
+    """For a key: that SETITEM took it, and not SETITEMS with others."""
     count: int = 1
     """How many of a sequence's elements this stands for."""
 
@@ -73,17 +80,15 @@ def fingerprint(root: Node, storage: Callable[[Node], bytes]) -> bytes:
     return digest
 
 
-def _summary(nodes: list[Node]) -> Node | None:
-    """One node for a long run of plain data, with no tensor and no segment in it."""
+def _summary(nodes: list[Node], matters: Matters) -> Node | None:
+    """One node for a long run of plain data, with no tensor and no name in it."""
     if len(nodes) < 64:
         return None
     pending, seen = list(nodes), set()
     for node in pending:
-        if (
-            node.kind == "persistent"
-            or node.kind == "str"
-            and "_orig_mod" in node.value
-        ):
+        if node.kind == "persistent" or (node.kind == "str" and matters(node.value)):
+            return None
+        if node.kind == "value" and has_segment(node.value):
             return None
         if node.kind not in ("str", "value") and node not in seen:
             seen.add(node)
@@ -123,17 +128,17 @@ class Pickle:
     frames: list[tuple[int, int]] = field(repr=False)
 
     @classmethod
-    def read(cls, stream: Any, prune: bool = False) -> "Pickle":
+    def read(cls, stream: Any, matters: Matters | None = None) -> "Pickle":
         """Read one pickle from ``stream``, and leave the stream just after it.
 
-        With ``prune``, plain data such as a history of losses takes no memory, and
-        only strings with the segment can be edited.
+        With ``matters``, plain data such as a history of losses takes no memory, and
+        only the strings that it picks can be edited.
         """
         origin = stream.tell()
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")  # Bad escapes in damaged text opcodes.
-                machine = _Machine(_recalled(stream) if prune else None)
+                machine = _Machine(_recalled(stream) if matters else None, matters)
                 stream.seek(origin)
                 for opcode, argument, position in pickletools.genops(stream):
                     start, end = (position or 0) - origin, stream.tell() - origin
@@ -147,8 +152,8 @@ class Pickle:
         return cls(data, root, machine.globals, machine.persistent, machine.frames)
 
     @classmethod
-    def parse(cls, data: bytes, prune: bool = False) -> "Pickle":
-        return cls.read(io.BytesIO(data), prune)
+    def parse(cls, data: bytes, matters: Matters | None = None) -> "Pickle":
+        return cls.read(io.BytesIO(data), matters)
 
     def edited(
         self,
@@ -187,8 +192,10 @@ def _recalled(stream: Any) -> set[int]:
 class _Machine:
     """The unpickler's stack and memo, over nodes."""
 
-    def __init__(self, recalled: Container[int] | None) -> None:
-        self.recalled, self.memo_size = recalled, 0
+    def __init__(
+        self, recalled: Container[int] | None, matters: Matters | None
+    ) -> None:
+        self.recalled, self.matters, self.memo_size = recalled, matters, 0
         self.stack: list[Node] = []
         self.marked: list[list[Node]] = []
         self.memo: dict[int, Node] = {}
@@ -236,9 +243,7 @@ class _Machine:
             self.frames.append((start, end))
 
     def _repeat(self, node: Node, start: int, end: int) -> Node:
-        if node.kind != "str" or not (
-            self.recalled is None or "_orig_mod" in node.value
-        ):
+        if node.kind != "str" or (self.matters and not self.matters(node.value)):
             return node
         node.uses = node.uses or [node]
         node.uses.append(use := Node("str", node.value, start, end, uses=node.uses))
@@ -246,19 +251,32 @@ class _Machine:
 
     def _prune(self, name: str, taken: list[Node]) -> list[Node]:
         """Pickle fills lists and dicts in runs of 1,000, so little is held at once."""
-        if self.recalled is None:
+        if self.matters is None:
             return taken
-        if name in ("APPENDS", "ADDITEMS") and (summary := _summary(taken)):
+        if name in ("APPENDS", "ADDITEMS") and (
+            summary := _summary(taken, self.matters)
+        ):
             return [summary]
         # A key that is a string may be the clean spelling of another, so it stays.
         if name == "SETITEMS" and all(key.kind != "str" for key in taken[::2]):
-            if summary := _summary(taken):
+            if summary := _summary(taken, self.matters):
                 return [summary, summary]
         return taken
 
     def _global(self, name: str) -> Node:
-        self.globals.add(name)
+        if name not in _GETATTR:  # Only its calls count.
+            self.globals.add(name)
         return Node("global", name)
+
+    def _call(self, taken: list[Node]) -> Node:
+        maker = taken[0].value if taken[0].kind == "global" else None
+        if maker in _GETATTR:  # Python 3.11.2 pickles the member of an enum so.
+            match [(n.kind, n.value) for part in taken[1:] for n in part.items]:
+                case [("global", owner), ("str", member)]:
+                    self.globals.add(f"{owner}.{member}")
+                case _:
+                    self.globals.add(maker)
+        return Node("object", maker, items=taken, pairs=[])
 
     def _consume(self, name: str, taken: list[Node], argument: Any, end: int) -> None:
         stack = self.stack
@@ -269,6 +287,8 @@ class _Machine:
                 raise ValueError(f"{name} on a {stack[-1].kind}")
             stack[-1].pairs.extend(zip(taken[::2], taken[1::2], strict=True))
             stack[-1].end = end
+            if name == "SETITEM":
+                taken[0].is_set_alone = True
         elif name in ("APPEND", "APPENDS", "ADDITEMS"):
             stack[-1].items.extend(taken)
         elif name == "BUILD":
@@ -278,8 +298,7 @@ class _Machine:
         elif name in ("REDUCE", "NEWOBJ", "NEWOBJ_EX", "OBJ", "INST"):
             if name == "INST":
                 taken.insert(0, self._global(argument.replace(" ", ".")))
-            maker = taken[0].value if taken[0].kind == "global" else None
-            stack.append(Node("object", maker, items=taken, pairs=[]))
+            stack.append(self._call(taken))
         elif name == "BINPERSID":
             stack.append(Node("persistent", items=taken[0].items))
             self.persistent.append(stack[-1])

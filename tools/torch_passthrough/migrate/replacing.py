@@ -11,7 +11,8 @@ import shutil
 import stat
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from torch_passthrough.errors import PassthroughError
@@ -84,13 +85,25 @@ def _remove(path: Path, target: Path) -> None:
         shutil.rmtree(path) if path.is_dir() else path.unlink()
 
 
+def leftovers(folder: Path) -> dict[str, list[Path]]:
+    """The temporaries that killed runs left in a folder, by their target's digest."""
+    found = defaultdict(list)
+    for path in folder.glob(f".*{STAGED_SUFFIX}"):
+        found[path.name.split(".")[1]].append(path)
+    return found
+
+
 @contextlib.contextmanager
-def replacing(target: Path, outcome: str) -> Iterator[Path]:
+def replacing(
+    target: Path,
+    outcome: str,
+    leftovers: Callable[[Path], dict[str, list[Path]]] = leftovers,
+) -> Iterator[Path]:
     """Yield a path to fill, then give it the name ``target``."""
     temporary = _temporary(target)
     first_release = target.with_name(f".{target.name}{STAGED_SUFFIX}")
     try:
-        killed = target.parent.glob(f".{_digest(target.name)}.*{STAGED_SUFFIX}")
+        killed = leftovers(target.parent).get(_digest(target.name), [])
         for path in [*killed, first_release]:
             _remove(path, target)
         yield temporary

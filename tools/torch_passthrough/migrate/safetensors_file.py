@@ -10,18 +10,19 @@ from torch_passthrough.migrate.base import (
     BadFile,
     check_merges,
     check_size,
-    clean,
     MAX_HEADER_BYTES,
     Shard,
     truncated,
 )
 from torch_passthrough.migrate.json_files import (
+    changed_ties,
     check_ties,
-    clean_ties,
     parse,
+    renamed_ties,
     segments_in,
 )
 from torch_passthrough.migrate.output import Output, Span, Writer
+from torch_passthrough.migrate.rules import Rule
 
 
 _SHARDING = "DCP_SHARDING_INFO"
@@ -29,8 +30,9 @@ _NAME_LIST = "tensor_names"
 
 
 class SafetensorsFile(Shard):
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, rule: Rule) -> None:
         self.path, size = path, path.stat().st_size
+        self._rule, self._rename = rule, rule.keys(())
         if size < 8:
             raise truncated(size, 8)
         (length,) = struct.unpack("<Q", Span(path, 0, 8).read())
@@ -59,16 +61,17 @@ class SafetensorsFile(Shard):
                 f"it is damaged: {size - position:,} bytes follow its tensors"
             )
         metadata = self._metadata or {}
-        names = [name for name in header if clean(name) != name]
-        listed = [*metadata, *self._sharding(), *self._listed_names()]
-        ties = [key for key in listed if clean(key) != key]
+        names = [name for name in header if self._rename(name) != name]
+        listed = [*self._sharding(), *self._listed_names()]
+        ties = changed_ties(metadata, header, rule)
+        ties += [key for key in listed if self._rename(key) != key]
         self.old_keys = list(dict.fromkeys(names + ties))
         self.places = ["the tensor names"] * bool(names) + ["the metadata"] * bool(ties)
         converted = {
             "__metadata__": self._new_metadata(),
-            **dict.fromkeys(map(clean, header)),
+            **dict.fromkeys(map(self._rename, header)),
         }
-        self.left = list(segments_in(converted))
+        self.left = segments_in(converted)
 
     def _sharding(self) -> dict[str, Any]:
         """dcp.HuggingFaceStorageWriter keeps each tensor's offsets under its name."""
@@ -85,11 +88,12 @@ class SafetensorsFile(Shard):
         return []
 
     def _new_metadata(self) -> dict[str, Any]:
-        metadata = clean_ties(self._metadata or {}, self._tensors)
+        metadata = renamed_ties(self._metadata or {}, self._tensors, self._rule)
         if sharding := self._sharding():
-            metadata[_SHARDING] = json.dumps(clean_ties(sharding, ()))
-        if any(clean(name) != name for name in self._listed_names()):
-            names = dict.fromkeys(map(clean, self._listed_names()))
+            offsets = {self._rename(name): value for name, value in sharding.items()}
+            metadata[_SHARDING] = json.dumps(offsets)
+        if any(self._rename(name) != name for name in self._listed_names()):
+            names = dict.fromkeys(map(self._rename, self._listed_names()))
             metadata[_NAME_LIST] = json.dumps(list(names))
         return metadata
 
@@ -121,13 +125,13 @@ class SafetensorsFile(Shard):
         check_ties(self._metadata or {}, self._tensors)
         check_ties(self._sharding(), ())
         # The format allows no gaps, so data closes up over a merged duplicate.
-        kept = {clean(name): name for name in self._tensors}
+        kept = {self._rename(name): name for name in self._tensors}
         if "__metadata__" in kept:
             raise BadFile(f"{kept['__metadata__']!r} would become a reserved name")
         offsets, position = {}, 0
         spans: list[Span] = []
         for name in self._in_file_order():
-            if kept[clean(name)] == name:
+            if kept[self._rename(name)] == name:
                 span = self._spans[name]
                 offsets[name] = [position, position := position + span.size]
                 if spans and spans[-1].start + spans[-1].size == span.start:

@@ -1,6 +1,7 @@
 """Everything under a path: folders, links, checkpoints and other files."""
 
 import fnmatch
+import functools
 import itertools
 import os
 from collections import defaultdict
@@ -10,13 +11,20 @@ from pathlib import Path
 
 from torch_passthrough.errors import PassthroughError
 from torch_passthrough.files import STAGED_SUFFIX
-from torch_passthrough.migrate.base import BadFile, Checkpoint, reading, Shard
+from torch_passthrough.migrate.base import (
+    BadFile,
+    Checkpoint,
+    has_segment,
+    reading,
+    Shard,
+)
 from torch_passthrough.migrate.formats import (
     has_our_name,
     looks_like_a_checkpoint,
     recognise,
 )
 from torch_passthrough.migrate.json_files import Index, OtherText
+from torch_passthrough.migrate.rules import Rule
 
 
 # Version control, package managers and a hub's cache keep their own files here.
@@ -49,11 +57,13 @@ class Survey:
         on_error: Callable[[Exception], None] = _stop,
         exclude: Sequence[str] = (),
         for_copy: bool = False,
+        rule_for: Callable[[Path], Rule] = lambda path: Rule(),
     ) -> None:
         if not root.exists():
             raise PassthroughError(f"{root}: no such file or folder")
         self.root, self._real_root = root, root.resolve()
         self._on_error, self._exclude, self._for_copy = on_error, exclude, for_copy
+        self.rule_for = rule_for
         self.folders: list[Path] = []
         self.links: dict[Path, Path | None] = {}
         """Links that stay links, with their targets. None is broken."""
@@ -64,7 +74,11 @@ class Survey:
         self.unreadable: list[Path] = []
         """What is not searched, and what a copy cannot have either."""
         self.uninspected: list[Path] = []
+        self.named_with_segment: list[Path] = []
+        self.vanished: list[Path] = []
+        """Checkpoints that a running job removed."""
         self.inspected = 0
+        self._has_metadata = functools.cache(lambda f: any(f.glob("*.metadata")))
         self._links_to: dict[Path, list[Path]] = defaultdict(list)
         if root.is_dir():
             self._walk(root, (), searched=True)
@@ -79,9 +93,12 @@ class Survey:
         try:
             yield
         except (PassthroughError, OSError) as error:
-            if path == self.root:
+            if not os.path.lexists(path) and not (self._for_copy and path == self.root):
+                if holds_weights(path) or path == self.root or path in self.folders:
+                    self.vanished.append(path)
+            elif path == self.root:
                 self._on_error(error)
-            elif os.path.lexists(path) or (self._for_copy and holds_weights(path)):
+            else:
                 hint = "To leave it as it is and go on, use --exclude."
                 self._on_error(PassthroughError(f"{str(error).rstrip('.')}. {hint}"))
 
@@ -117,6 +134,8 @@ class Survey:
             skipped = path.name in _NOT_SEARCHED or path.name.startswith("._")
             with self.guarded(path):
                 search = searched and not skipped and not self._excludes(path)
+                if search and has_segment(path.name):
+                    self.named_with_segment.append(path)
                 if search or self._for_copy:
                     self._add(path, (*above, resolved), search)
 
@@ -152,10 +171,7 @@ class Survey:
 
     def open(self, path: Path) -> Checkpoint | None:
         if path.suffix.lower() == ".distcp":
-            if path == self.root or not (
-                (path.parent / ".metadata").exists()
-                or any(path.parent.glob("*.metadata"))
-            ):
+            if path == self.root or not self._has_metadata(path.parent):
                 raise PassthroughError(
                     f"{path}: it is one data file of a dcp.save directory. Name the "
                     "directory, which has to have its .metadata."
@@ -163,7 +179,7 @@ class Survey:
             return None
         links = self._links_to.get(path, [])
         weights = any(has_our_name(link) and link.suffix != ".json" for link in links)
-        found = recognise(path, required=weights or path == self.root)
+        found = recognise(path, weights or path == self.root, self.rule_for(path))
         if isinstance(found, Index) and not self.shard_sets(found):
             found = OtherText(path, dict.fromkeys(found.old_keys[:1]))
             found.note = "this index is stale, as none of its shards is there"
@@ -215,7 +231,7 @@ class Survey:
         return sets
 
     def open_shard(self, index: Index, path: Path) -> Shard:
-        shard = recognise(path, required=True)
+        shard = recognise(path, True, self.rule_for(path))
         with reading(index.path):
             if not isinstance(shard, Shard):
                 raise BadFile(f"the shard {path} holds no weights")

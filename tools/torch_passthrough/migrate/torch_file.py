@@ -16,6 +16,7 @@ from torch_passthrough.migrate.base import (
 from torch_passthrough.migrate.output import Output, Span, Writer
 from torch_passthrough.migrate.pickled_keys import PickledKeys
 from torch_passthrough.migrate.pickles import fingerprint, Node, Pickle
+from torch_passthrough.migrate.rules import Rule
 
 
 LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
@@ -53,6 +54,9 @@ class _TorchFile(Shard):
         if keys.has_module and not keys.old_keys:
             self.note = _MODULE_NOTE
 
+    def old_keys_by_place(self) -> list[list[str]]:
+        return list(self._pickled().by_place.values()) if self.old_keys else []
+
     @functools.cached_property
     def _entries(self) -> dict[str, Node]:
         return dict(self._pickled().pickle.root.entries())
@@ -65,8 +69,8 @@ class _TorchFile(Shard):
 
 
 class ZipFile(_TorchFile):
-    def __init__(self, span: Span, trail: Trail = ()) -> None:
-        self.path, self.old_keys, self._trail = span.path, [], trail
+    def __init__(self, span: Span, rule: Rule, trail: Trail = ()) -> None:
+        self.path, self.old_keys, self._rule, self._trail = span.path, [], rule, trail
         self._listing = read_records(span)
         self._records = {r.name.partition("/")[2]: r for r in self._listing}
         self._keys: PickledKeys | None = None
@@ -76,13 +80,15 @@ class ZipFile(_TorchFile):
             self.note = f"{_MODULE_NOTE} (TorchScript)"
             return
         data = self._records["data.pkl"].read()
-        if b"_orig_mod" in data or b"OptimizedModule" in data:
+        if rule.adds_segments or b"_orig_mod" in data or b"OptimizedModule" in data:
             self._scan()
 
     def _pickled(self) -> PickledKeys:
         if self._keys is None:
-            pickle = Pickle.parse(self._records["data.pkl"].read(), prune=True)
-            self._keys = PickledKeys(pickle, self._trail)
+            pickle = Pickle.parse(
+                self._records["data.pkl"].read(), self._rule.may_change
+            )
+            self._keys = PickledKeys.of(pickle, self._rule, self._trail)
         return self._keys
 
     def _storage(self, key: str) -> Span | None:
@@ -110,7 +116,7 @@ class ZipFile(_TorchFile):
 class LegacyFile(_TorchFile):
     """Five pickles (magic, version, system, object, storage keys), then storages."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, rule: Rule) -> None:
         self.path, size = path, path.stat().st_size
         length = min(size, MAX_PICKLE_BYTES)
         with (
@@ -118,7 +124,8 @@ class LegacyFile(_TorchFile):
             mmap.mmap(file.fileno(), length, access=mmap.ACCESS_READ) as view,
         ):
             try:
-                *head, main, order = (Pickle.read(view, i == 3) for i in range(5))
+                head = [Pickle.read(view) for _ in range(3)]
+                main, order = Pickle.read(view, rule.may_change), Pickle.read(view)
             except BadFile:
                 if view.tell() < MAX_PICKLE_BYTES:
                     raise
@@ -129,7 +136,7 @@ class LegacyFile(_TorchFile):
         self._head = b"".join(pickle.data for pickle in head)
         end = len(self._head) + len(main.data)
         self._tail = Span(path, end, size - end)
-        self._keys = PickledKeys(main)
+        self._keys = PickledKeys.of(main, rule)
         sizes = dict(
             _storage_size(node) for node in main.persistent if _is_storage(node)
         )

@@ -1,0 +1,238 @@
+"""The rule of ``migrate --like OLD``: spell names as OLD does, place by place."""
+
+import functools
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+from torch_passthrough.errors import PassthroughError
+from torch_passthrough.migrate.base import (
+    BadFile,
+    Checkpoint,
+    clean,
+    show,
+    Trail,
+)
+from torch_passthrough.migrate.json_files import Index
+from torch_passthrough.migrate.report import describe_left, describe_skipped
+from torch_passthrough.migrate.rules import clean_pattern, Rename, Rule
+from torch_passthrough.migrate.survey import Survey
+
+
+_SEGMENT = "_orig_mod"
+_NAME = re.compile(r"\w+(\.\w+)+")
+Names = dict[Trail, set[str]]
+
+
+def _clean_place(place: Trail) -> Trail:
+    return tuple(clean(step) if isinstance(step, str) else step for step in place)
+
+
+def _as_prefix(path: str) -> str:
+    return f"{path}." if path else ""
+
+
+class _Spelling:
+    """How the names in one place are spelled."""
+
+    def __init__(self, names: Iterable[str]) -> None:
+        self.known: dict[str, set[str]] = defaultdict(set)
+        self.wrappers: dict[tuple[str, ...], int] = {}
+        """For the path of each module that has wrappers, their number."""
+        for name in names:
+            self.known[clean(name)].add(name)
+            path: tuple[str, ...] = ()
+            count = 0
+            for word in name.split(".")[:-1] if _SEGMENT in name else ():
+                if word == _SEGMENT:
+                    count += 1
+                    self.wrappers[path] = max(count, self.wrappers.get(path, 0))
+                else:
+                    path, count = (*path, word), 0
+
+    def with_wrappers(self, name: str) -> str:
+        words, result = clean(name).split("."), []
+        for i, word in enumerate(words):
+            result += [_SEGMENT] * self.wrappers.get(tuple(words[:i]), 0) + [word]
+        return ".".join(result)
+
+    def spell(self, name: str, otherwise: str) -> str:
+        first, *others = sorted(self.known.get(clean(name), [otherwise]))
+        if others:
+            raise BadFile(
+                f"cannot tell whether {name!r} is to be {first!r} or {others[0]!r}, "
+                "since --like names both. Name one file for it"
+            )
+        return first
+
+
+class _Recorder(Rule):
+    """Reads a file of OLD as if to clean it, and notes every name."""
+
+    adds_segments = True
+
+    def __init__(self) -> None:
+        self.names: Names = defaultdict(set)
+        self.patterns: list[tuple[Trail, str]] = []
+
+    def may_change(self, text: str) -> bool:
+        return _SEGMENT in text or bool(_NAME.fullmatch(text))
+
+    def _note(self, place: Trail, name: str) -> str:
+        self.names[_clean_place(place)].add(name)
+        return clean(name)
+
+    def keys(self, place: Trail) -> Rename:
+        return functools.partial(self._note, place)
+
+    other_keys = keys
+
+    def paths(self, place: Trail) -> Rename:
+        return lambda path: self._note(place, _as_prefix(path))[:-1]
+
+    def settings(self, place: Trail) -> Rename:
+        def note(text: str) -> str:
+            if _NAME.fullmatch(text) or text == _SEGMENT:
+                self._note(place, f"{text}.")
+            elif clean_pattern(text) != text:
+                self.patterns.append((place, text))
+            return clean_pattern(text)
+
+        return note
+
+    def review(self, found: Checkpoint) -> None:
+        found.left = list(dict.fromkeys([*found.left, *self.patterns]))
+
+
+class _Like(Rule):
+    """For one file. It notes what the file shares with OLD."""
+
+    noun = "differently spelled key"
+    adds_segments = True
+
+    def __init__(self, old: Path, places: dict[Trail, _Spelling]) -> None:
+        self._old, self._places = old, places
+        self._wrapped = {p: s for p, s in places.items() if s.wrappers}
+        self._shared: set[Trail] = set()
+        self._has_names = False
+        self._unplaced: dict[Trail, str] = {}
+
+    def may_change(self, text: str) -> bool:
+        return _SEGMENT in text or bool(_NAME.fullmatch(text))
+
+    def has_place(self, place: Trail) -> bool:
+        return _clean_place(place) in self._places
+
+    def keys(self, place: Trail) -> Rename:
+        place = _clean_place(place)
+        spelling = self._places.get(place)
+
+        def rename(name: str) -> str:
+            self._has_names = True
+            if spelling is None:
+                if "." in name and any(name in s.known for s in self._wrapped.values()):
+                    self._unplaced.setdefault(place, name)
+                return name
+            if clean(name) in spelling.known:
+                self._shared.add(place)
+            return spelling.spell(name, spelling.with_wrappers(name))
+
+        return rename
+
+    def other_keys(self, place: Trail) -> Rename:
+        spelling = self._places.get(_clean_place(place), _Spelling(()))
+        return lambda name: spelling.spell(name, name)
+
+    def _modules(self, place: Trail) -> _Spelling | None:
+        """If OLD has no ``_metadata``, its keys say where the wrappers are."""
+        place = _clean_place(place)
+        return self._places.get(place) or self._places.get(place[:-1])
+
+    def paths(self, place: Trail) -> Rename:
+        if (spelling := self._modules(place)) is None:
+            return lambda path: path
+        return lambda path: spelling.with_wrappers(_as_prefix(path))[:-1]
+
+    def wrapper_paths(self, place: Trail, path: str) -> list[str]:
+        words, paths = self.paths(place)(path).split("."), []
+        while words[-1:] == [_SEGMENT]:
+            words.pop()
+            paths.append(".".join(words))
+        return paths[::-1]
+
+    def settings(self, place: Trail) -> Rename:
+        rename = self.other_keys(place)
+        return lambda text: rename(f"{text}.")[:-1]
+
+    def parts(self, parts: Sequence[str]) -> list[str]:
+        words, result = self.keys(())(".".join(parts)).split("."), []
+        for part in parts:
+            # A part ends at its last word, so a segment goes with the name after it.
+            end = 0
+            for word in clean(part).split("."):
+                end = words.index(word, end) + 1 if word in words[end:] else end
+            result.append(".".join(words[:end]) if end else part)
+            del words[:end]
+        return result
+
+    def review(self, found: Checkpoint) -> None:
+        # Keys such as "model" and "step" are in the files of any model.
+        weights = [p for p in self._wrapped if p[-1:] != ("_metadata",)]
+        if self._has_names and self._shared.isdisjoint(weights or self._places):
+            raise BadFile(f"it shares no key with {self._old}")
+        found.left = ()
+        found.notices = [
+            f"{name!r} at {show(place)} is left as it is, since {self._old} has no "
+            "names in that place"
+            for place, name in list(self._unplaced.items())[:20]
+        ]
+
+
+def _path_ends(path: Path) -> Iterator[tuple[str, ...]]:
+    """From the best match to the worst. Numbers count steps, ranks or shards."""
+    for start in range(len(path.parts)):
+        yield path.parts[start:]
+        yield tuple(re.sub(r"\d+", "/", part) for part in path.parts[start:])
+    yield ()
+
+
+class Example:
+    """The names in each file of OLD."""
+
+    def __init__(self, old: Path) -> None:
+        self.old = old
+        self.notices: list[str] = []
+        """About what has the segment in OLD, and is not restored."""
+        self._names: dict[Path, Names] = defaultdict(lambda: defaultdict(set))
+        self._by_end: dict[tuple[str, ...], list[Path]] = defaultdict(list)
+        self._places: dict[tuple[Path, ...], dict[Trail, _Spelling]] = {}
+        recorders: dict[Path, _Recorder] = defaultdict(_Recorder)
+        survey = Survey(old, rule_for=recorders.__getitem__)
+        for path in survey.searched():
+            if (found := survey.inspect(path)) is None:
+                continue
+            self.notices += describe_left(found, "is not restored")
+            # A shard has only some of the keys that its index has.
+            sets = survey.shard_sets(found) if isinstance(found, Index) else []
+            for file in [path, *(shard for shards in sets for shard in shards)]:
+                for place, names in recorders[path].names.items():
+                    self._names[file][place] |= names
+        if not survey.inspected:
+            raise PassthroughError(f"{old}: it has no checkpoint to take names from")
+        self.notices += describe_skipped(survey)
+        for path in (path for path in self._names if path.is_relative_to(old)):
+            for end in set(_path_ends(path.relative_to(old))):
+                self._by_end[end].append(path)
+
+    def rule_for(self, path: Path) -> Rule:
+        """Go by the files of OLD whose paths end most like this one's, or by all."""
+        matches = filter(None, map(self._by_end.get, _path_ends(path)))
+        files = tuple(next(matches, ()))
+        if files not in self._places:
+            names: Names = defaultdict(set)
+            for file in files:
+                for place, found in self._names[file].items():
+                    names[place] |= found
+            self._places[files] = {p: _Spelling(found) for p, found in names.items()}
+        return _Like(self.old, self._places[files])
