@@ -10,6 +10,7 @@ from collections import OrderedDict
 from unittest import mock
 
 import torch
+import torch.utils.checkpoint
 from torch import nn
 from torch._dynamo import OptimizedModule
 from torch._dynamo.exc import Unsupported
@@ -61,6 +62,25 @@ class TestAttributes(CleanKeysTestCase):
         self.assertFalse({"_orig_mod", "dynamo_ctx", "forward"} & vars(inner).keys())
         model.__dict__ = {**vars(model), "p": 0.25}
         self.assertEqual(inner.p, 0.25)
+
+    def test_shallow_copy_has_attributes_of_its_own(self):
+        model = torch.compile(nn.PReLU(), backend=(counter := CompileCounter()))
+        model.register_forward_hook(lambda *args: args[2] + 1)
+        weight, clone = model.weight, copy.copy(model)
+        self.assertIs(clone.weight, weight)
+        clone.__dict__ = {**vars(model), "_parameters": {"weight": weight * 4}}
+        self.assertIs(model.weight, weight)
+        self.assertEqual((clone(-X), counter.frame_count), (1 - X, 1))
+
+    def test_module_does_not_become_its_own_original(self):
+        inner = Scaled()
+        for original in (inner, compiled(inner)):
+            model = compiled(original)
+            vars(model).setdefault("_orig_mod", original)
+            self.assertIs(model._orig_mod, inner)
+            self.assertFalse(hasattr(inner, "_orig_mod"))
+        vars(inner)["_orig_mod"] = other = Scaled()
+        self.assertIs(model._orig_mod._orig_mod, other)
 
     def test_export_keeps_eval_mode_of_a_module_with_two_names(self):
         class Block(nn.Module):
@@ -174,6 +194,17 @@ class TestMethods(CleanKeysTestCase):
         model.train = lambda mode=True: model
         self.assertTrue(model.eval().training)
 
+    def test_method_that_is_wrapped_and_then_removed_through_vars(self):
+        model, calls = compiled(nn.PReLU()), []
+        model.to = lambda *args, to=model.to: calls.append(args) or to(*args)
+        self.assertIs(model.to(torch.double), model)
+        vars(model).pop("to")
+        self.assertEqual(model.weight.dtype, torch.double)
+        self.assertIs(type(model).to(model, torch.float), model)
+        self.assertEqual(
+            (model.to(torch.half).weight.dtype, len(calls)), (torch.half, 1)
+        )
+
     def test_method_that_is_set_on_the_module(self):
         inner = nn.PReLU()
         inner.extra_repr = lambda: "set"
@@ -213,7 +244,9 @@ class TestCompilingAgain(CleanKeysTestCase):
         handle = model.register_forward_hook(lambda *args: args[2] + 1)
         model.register_load_state_dict_pre_hook(lambda *args: calls.append(1))
         model.forward = lambda x: x * 3
-        model = compiled(model)
+        with self.assertLogs("torch.nn._module_proxy") as logs:
+            model = compiled(model)
+        self.assertIn("keeps the earlier settings", logs.output[0])
         model.load_state_dict({})
         self.assertEqual((model(X), calls), (X * 3 + 1, [1]))
         handle.remove()
@@ -243,6 +276,28 @@ class TestInsideCompiledCode(CleanKeysTestCase):
             return module(X, factor=3) + module.__call__(X) + module.forward(X)
 
         self.assertEqual(compiled(call, fullgraph=True)(block), call(twin))
+
+    @parametrize("use", ["set", "iterate", "callable", "vmap", "hasattr", "checkpoint"])
+    def test_hook_changes_nothing_but_the_call(self, use):
+        def call(block):
+            if use == "set":
+                block.note = 3
+                return block(X) * block.note
+            if use == "iterate":
+                return [layer(X) for layer in block], len(block)
+            if use == "callable":
+                return X * callable(block)
+            if use == "hasattr":
+                return X * hasattr(block, "training") + hasattr(block, "absent")
+            if use == "checkpoint":
+                return torch.utils.checkpoint.checkpoint(block, X, use_reentrant=False)
+            return torch.vmap(block)(X)
+
+        block, twin = compiled(nn.Sequential(Scaled())), nn.Sequential(Scaled())
+        for module in (block, twin):
+            module.register_forward_hook(lambda *args: args[2] + 1)
+        self.assertEqual(compiled(call, fullgraph=True)(block), call(twin))
+        self.assertEqual(vars(block).get("note"), vars(twin).get("note"))
 
     def test_indexing_does_not_call(self):
         block = compiled(nn.Sequential(Scaled()))

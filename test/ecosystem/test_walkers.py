@@ -24,6 +24,10 @@ import torch.distributed as dist
 from clean_keys_models import compiled
 from stock_processes import ranks, stock
 from torch import nn
+from torch._export.utils import (
+    deregister_module_as_pytree_input_node,
+    register_module_as_pytree_input_node,
+)
 from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.testing import assert_close
 
@@ -217,3 +221,27 @@ def test_tensordict(layout):
         else:
             model.load_state_dict(TensorDict(source.state_dict(), []))
         assert_close(model.state_dict(), source.state_dict())
+
+
+def test_compile_regions_of_a_model_without_equal_blocks():
+    model = accelerate.utils.compile_regions(inner := nn.PReLU(), backend="eager")
+    assert model._orig_mod is inner and not hasattr(inner, "_orig_mod")
+
+
+def test_removing_accelerates_hooks_frees_to(tmp_path):
+    model = torch.compile(nn.Sequential(nn.PReLU(), nn.PReLU()), backend="eager")
+    accelerate.dispatch_model(model, {"0": "cpu", "1": "disk"}, offload_dir=tmp_path)
+    with pytest.raises(RuntimeError, match="can't move a model"):
+        model.to(torch.double)
+    accelerate.hooks.remove_hook_from_module(model, recurse=True)
+    assert "to" not in vars(model) and model.to.__func__ is nn.Module.to
+
+
+def test_mapping_over_a_module_that_is_a_pytree():
+    parent = nn.Sequential(torch.compile(nn.PReLU(), backend="eager"))
+    register_module_as_pytree_input_node(nn.Sequential)
+    try:
+        doubled = torch.utils._pytree.tree_map(lambda value: value * 2, parent)
+    finally:
+        deregister_module_as_pytree_input_node(nn.Sequential)
+    assert (parent[0].weight.item(), doubled[0].weight.item()) == (0.25, 0.5)

@@ -16,7 +16,7 @@ from typing import Any, TYPE_CHECKING
 import torch
 
 from ._either_spelling import SEGMENT, strip
-from ._key_names import cleaned, renamed
+from ._key_names import clean_names, cleaned, renamed
 
 
 if TYPE_CHECKING:
@@ -88,6 +88,11 @@ def clean_copy(
     if versions is not None:
         result._metadata = clean_versions
     return result, new_keys
+
+
+def current_names(model: Module, names: list[str]) -> list[str]:
+    """Let old names of parameters and buffers still find them."""
+    return clean_names(model, names) if ENABLED and mentions_segment(names) else names
 
 
 def clean_param_names(saved_group: dict[str, Any], group: dict[str, Any]) -> None:

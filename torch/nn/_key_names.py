@@ -164,7 +164,7 @@ def cleaned(
     else:
         clean = clean_names(model, names)
     # A load writes `assign` into an entry, so these are copies.
-    entries = zip(clean[len(keys) :], map(versions.get, paths))
+    entries = zip(clean[len(keys) :], map(versions.__getitem__, paths))
     return dict(zip(keys, clean)), {name[:-1]: {**entry} for name, entry in entries}
 
 

@@ -3,7 +3,7 @@
 # named_children() and _modules. Clean keys (see Note [Clean keys]) are safe only if
 # all of these agree. So a wrapper is a proxy: it takes its module's place in the
 # tree and adds no level. It has the module's __dict__ and methods, reports its class,
-# and is equal to it. Only `forward` and the hooks are its own.
+# and is equal to it. Its own are `forward`, the hooks, and what Dynamo keeps on it.
 from __future__ import annotations
 
 import contextlib
@@ -57,23 +57,40 @@ class ModuleProxy(Wrapper, Module):
     _modules = _shared("_modules")
     _version = _shared("_version")
 
+    @property
+    def _orig_mod(self) -> Any:
+        module = own_vars(self).get(SEGMENT)
+        if module is None:
+            raise AttributeError(SEGMENT)
+        # Some tools note the module in the wrapper's __dict__, which is the module's.
+        # A loop that unwraps by this name would never end.
+        noted = own_vars(module).get(SEGMENT)
+        if isinstance(noted, Module) and own_vars(noted).get(SEGMENT) is module:
+            del own_vars(module)[SEGMENT]
+        return module
+
+    @_orig_mod.setter
+    def _orig_mod(self, module: Module) -> None:
+        own_vars(self)[SEGMENT] = module
+
     def __init__(self) -> None:
         """Take a blank module's hooks: Module.__init__ would empty the module."""
         own_vars(self).update(_hooks(Module()))
 
     def __setattr__(self, name: str, value: Any) -> None:
         """Set an attribute of the wrapper. ``_orig_mod`` must not become a child."""
-        if name == "training":  # Before 2.8, its setter needs `_orig_mod` as a child.
-            self._orig_mod.training = value
-        else:
-            object.__setattr__(self, name, value)
+        # Shim, before 2.8
+        if name == "training":  # Its setter needs `_orig_mod` as a child.
+            return setattr(self._orig_mod, name, value)
+
+        object.__setattr__(self, name, value)
 
     def __delattr__(self, name: str) -> None:
         """Delete the attribute where ``getattr`` finds it."""
         if name == "forward":  # This is how mock.patch ends.
             own_vars(self)["forward"] = self._compiled_forward
         elif name in own_vars(self):
-            object.__delattr__(self, name)
+            del own_vars(self)[name]
         else:
             delattr(self._orig_mod, name)
 
@@ -164,6 +181,12 @@ class ModuleProxy(Wrapper, Module):
             hook(*args)
         self._orig_mod._load_from_state_dict(*args)
 
+    def __copy__(self) -> Self:
+        """Copy the module too, since a change to the copy's __dict__ reaches it."""
+        clone = _rewrap(self, copy.copy(self._orig_mod), self.dynamo_ctx)
+        own_vars(clone).update(_hooks(self), _earlier_wrapper=self)
+        return clone  # type: ignore[no-any-return]
+
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         """Keep the wrapper and its hooks, also if the module has a ``__deepcopy__``."""
         clone = _rewrap(self, *copy.deepcopy((self._orig_mod, self.dynamo_ctx), memo))
@@ -176,8 +199,8 @@ class ModuleProxy(Wrapper, Module):
         tables = _hooks(self).values()
         if not all(is_built_in(hook) for table in tables for hook in table.values()):
             log.warning(
-                "A pickle or shallow copy of a compiled %s leaves out the hooks on its "
-                "wrapper. To keep them, register them on its `_orig_mod`.",
+                "A pickle of a compiled %s leaves out the hooks on its wrapper. "
+                "To keep them, register them on its `_orig_mod`.",
                 self._get_name(),
             )
         return self.__reduce__()
@@ -255,16 +278,35 @@ def _in_named_modules(
         yield name, wrapper if module is unwrap(wrapper) else module
 
 
-def _forward_override(name: str, finish: Callable[[Any, Any], Any]) -> None:
-    @functools.wraps(getattr(Module, name))
-    def method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        default: Callable[..., Any] = getattr(Module, name)
-        override = getattr(unwrap(self), name)
-        if inspect.ismethod(override) and override.__func__ is default:
-            return default(self, *args, **kwargs)
-        return finish(self, override(*args, **kwargs))
+class _Forwarded:
+    """A method that is the module's, also when it is set on the wrapper.
 
-    setattr(ModuleProxy, name, method)
+    It is chosen when it is read, so that a replacement can call what it replaced.
+    """
+
+    def __init__(self, name: str, finish: Callable[[Any, Any], Any]) -> None:
+        self.name, self.finish = name, finish
+
+    def __get__(self, wrapper: Any, owner: object = None) -> Any:
+        default = getattr(Module, self.name)
+        if wrapper is None:
+            return functools.wraps(default)(lambda w, *a, **k: self.__get__(w)(*a, **k))
+        override = getattr(unwrap(wrapper), self.name)
+        if inspect.ismethod(override) and override.__func__ is default:
+            return default.__get__(wrapper)
+
+        @functools.wraps(override)
+        def method(*args: Any, **kwargs: Any) -> Any:
+            return self.finish(wrapper, override(*args, **kwargs))
+
+        return method
+
+    def __set__(self, wrapper: Any, value: Any) -> None:
+        setattr(unwrap(wrapper), self.name, value)
+
+
+def _forward_override(name: str, finish: Callable[[Any, Any], Any]) -> None:
+    setattr(ModuleProxy, name, _Forwarded(name, finish))
 
 
 for _name in _CHAINED_METHODS:
@@ -281,6 +323,8 @@ for _name in _HOOKS:
 
 def finish_forward(wrapper: Any) -> None:
     """Give a new wrapper's ``forward`` the module's signature, and remember it."""
+    if not ENABLED:
+        return
     if inspect.ismethod(wrapper.forward):  # It cannot have attributes.
         wrapper.forward = functools.partial(wrapper.forward)
     with contextlib.suppress(TypeError, ValueError):  # Not all callables have one.
@@ -299,6 +343,11 @@ def compile_again(wrapper: Any, dynamo_ctx: Callable[[Module], Any]) -> Any:
     # Load pre-hooks refer to their wrapper only weakly.
     own_vars(new).update(_hooks(wrapper), _earlier_wrapper=wrapper)
     if has_replaced_forward(wrapper):
+        log.warning(
+            "The `forward` of a compiled %s was replaced, so compiling it again keeps "
+            "the earlier settings. Set `forward` on its `_orig_mod`.",
+            wrapper._get_name(),
+        )
         new.forward = wrapper.forward
     return new
 
