@@ -5,6 +5,7 @@ import pytest
 
 LIBRARIES = [
     "accelerate",
+    "datasets",
     "deepspeed",
     "diffusers",
     "dill",

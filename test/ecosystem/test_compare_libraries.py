@@ -18,24 +18,35 @@ def compare(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent), prepend=os.pathsep)
 
-    def run(script):
+    def run(script, *options):
         Path("train.py").write_text(textwrap.dedent(script))
         capsys.readouterr()
-        code = main(["compare", "--", sys.executable, "train.py"])
+        code = main(["compare", *options, "--", sys.executable, "train.py"])
         return code, capsys.readouterr().out
 
     return run
 
 
-def test_trainer(compare, tmp_path):
-    code, text = compare("""
+def test_trainer_with_a_mapped_dataset_and_a_tokenizer(compare, tmp_path):
+    Path("tokenizer.json").write_text("precious")
+    script = """
+        import datasets, tokenizers
         from tiny_models import compile_as, lora, trainer
+
+        rows = datasets.Dataset.from_dict({"input_ids": [[1, 2, 3], [4, 5, 6]]})
+        rows.save_to_disk("data")
+        rows = datasets.load_from_disk("data").map(lambda r: {"labels": r["input_ids"]})
+        for name in ("tokenizer.json", "new.json"):
+            tokenizers.Tokenizer(tokenizers.models.BPE()).save(name)
         runner = trainer(compile_as(lora(1), "blocks"), "out", weight_decay=0.1)
-        runner.save_model("out/checkpoint-0")
+        runner.train_dataset = rows
         runner.train()
-    """)
-    assert code == 0 and "Same: up to its first optimizer step, with 29 param" in text
-    assert not list(tmp_path.glob("out/checkpoint-*"))
+    """
+    code, text = compare(script, "--until", "save")
+    assert code == 0 and "Same: up to the end of its first save, with 29 param" in text
+    assert "Saved tensors: 8" in text
+    assert sorted(os.listdir()) == ["tokenizer.json", "train.py"]
+    assert Path("tokenizer.json").read_text() == "precious"
 
 
 def test_offloading_loader_and_a_hook_under_generate(compare, tmp_path):
@@ -55,7 +66,8 @@ def test_offloading_loader_and_a_hook_under_generate(compare, tmp_path):
 
 @pytest.mark.skipif(not importlib.util.find_spec("timm"), reason="needs timm")
 def test_lightning_and_timm(compare):
-    code, text = compare("""
+    code, text = compare(
+        """
         import lightning, torch
         from timm_run import start
 
@@ -76,9 +88,13 @@ def test_lightning_and_timm(compare):
 
         batches = torch.utils.data.DataLoader(torch.rand(4, 2))
         lightning.Trainer(max_epochs=1, accelerator="cpu").fit(Lit(), batches)
-    """)
+    """,
+        "--until",
+        "save",
+    )
     assert code == 1
     assert "1 parameter has other gradients, such as net.bias in Lit" in text
     assert "2 parameters have other optimizer options, such as cls_token" in text
     assert "TORCH_COMPILE_CLEAN_KEYS=load" in text
-    assert not list(Path().rglob("*.ckpt"))
+    assert "saved tensors have another name or value" in text
+    assert os.listdir() == ["train.py"]

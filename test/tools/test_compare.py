@@ -5,8 +5,10 @@ import sys
 import textwrap
 
 import pytest
+from safetensors.torch import save_file
 from tool_helpers import snapshot, STOCK
 
+import torch
 from stock_processes import stock
 from torch_passthrough.patching import overlay, tree
 
@@ -35,6 +37,10 @@ try:
 finally:
     torch.save(model.state_dict(), "saved.pt")
 """
+ONCE = """
+if os.environ["TORCH_COMPILE_CLEAN_KEYS"] == "1":
+    assert os.system("mkdir failed")
+"""
 TORCHRUN = [
     "-m",
     "torch.distributed.run",
@@ -48,17 +54,18 @@ TORCHRUN = [
 def compare(cli, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
-    def run(*parts, launcher=()):
+    def run(*parts, launcher=(), options=(), shell=""):
         (tmp_path / "train.py").write_text("".join(map(textwrap.dedent, parts)))
-        code, text = cli("compare", "--", sys.executable, *launcher, "train.py")
+        command = [sys.executable, *launcher, "train.py"]
+        if shell:
+            command = ["sh", "-c", shell.format(python=sys.executable)]
+        code, text = cli("compare", *options, "--", *command)
         return code, text, text.count("Running with")
 
     return run
 
 
 def write_old_run(folder):
-    import torch
-
     exec(MODEL.partition("model = build()")[0], names := {})
     model = names["build"]()
     optimizer = torch.optim.Adam(model.parameters())
@@ -81,7 +88,7 @@ def test_same_and_nothing_is_saved(compare, tmp_path):
     model.load_state_dict(torch.load("old.pt")["model"])
     optimizer = torch.optim.Adam(model.named_parameters())
     get_state_dict(model, optimizer)  # It takes a step, to create the state.
-    open("went on", "w").close()
+    os.system("touch went-on")
     """
     save = """
     import safetensors.torch, torch.distributed.checkpoint as dcp
@@ -128,12 +135,13 @@ def test_same_and_nothing_is_saved(compare, tmp_path):
     assert torch.package.PackageImporter("ckpt.pt").load_text("a", "b") == "c"
     """
     code, text, runs = compare(MODEL, resume, save, odd_tensors, TRAIN)
-    assert (code, runs) == (0, 2), text
+    assert (code, runs) == (0, 3), text
+    assert "both from old keys and from clean ones" in text and "--until" not in text
     assert "Same: up to its first optimizer step, with 13 parameters" in text
-    assert "Saved tensors: 90" in text and "Nothing was compiled" not in text
+    assert "Saved tensors: 72" in text and "Nothing was compiled" not in text
     assert text.index("experiment trackers") < text.index("Running")
     after = snapshot(tmp_path)
-    assert after.pop("went on") and after.pop("train.py") and after == before
+    assert after.pop("went-on") and after.pop("train.py") and after == before
     assert [path.name for path in tmp_path.iterdir() if path.is_dir()] == ["dcp"]
 
 
@@ -147,7 +155,7 @@ def test_optimizer_of_its_own_kind_and_nothing_compiled(compare, tmp_path):
     """
     code, text, _ = compare(EAGER, script)
     assert code == 0 and "Same: up to its first save after a backward pass" in text
-    assert "Nothing was compiled" in text
+    assert "Nothing was compiled" in text and "No resume was checked" in text
     assert (tmp_path / "ckpt.pt").read_text() == "precious"
 
 
@@ -176,7 +184,7 @@ def test_each_kind_of_difference(compare, tmp_path):
     torch.save({k[10:]: v for k, v in state.items()}, "a.pt")
     """
     code, text, runs = compare(MODEL, by_name, TRAIN)
-    assert (code, runs) == (1, 3)
+    assert (code, runs) == (1, 4)
     for line in (
         "7 parameters have other values, such as 0.0.weight in Sequential, 0.0.bias",
         "3 buffers have other values, such as 0.1.running_mean",
@@ -239,7 +247,7 @@ def test_skipped_weights_beside_noisy_gradients(compare):
 def test_patch_cures_it(compare, strict, cause):
     state = '{"weight": torch.eye(4), "_orig_mod.bias": x}'
     code, text, runs = compare(EAGER, f"model.load_state_dict({state}, {strict})")
-    assert (code, runs) == (1, 3) and "Different: the patch cures" in text
+    assert (code, runs) == (1, 4) and "Different: the patch cures" in text
     assert cause in text and "migrate" not in text
 
 
@@ -249,14 +257,25 @@ def test_patch_cures_it(compare, strict, cause):
         (["print(1)"], "no model was seen", 1),
         (["1 / 0"], "without the patch too.*ZeroDivisionError", 2),
         ([EAGER, "model(x * os.getpid())"], "also differ.*other outputs", 3),
-        (["import os; os.mkdir('lock')", EAGER], "not the patch's fault.*Exists", 3),
+        (
+            ["import os; assert not os.system('mkdir lock')", EAGER],
+            "not the patch's fault.*exists",
+            3,
+        ),
+        (
+            [EAGER, "import shutil; os.system('mkdir -p logs'); shutil.rmtree('logs')"],
+            "ended early.*would remove",
+            2,
+        ),
+        (["import torch; torch.nn.Tanh()(torch.ones(1))"], "no parameters", 2),
+        ([EAGER, ONCE], "only one of two runs with the patch", 4),
         (
             ["import os; os.environ['TORCH_COMPILE_CLEAN_KEYS'] = '1'", EAGER],
             "be switched",
             1,
         ),
     ],
-    ids=["no model", "fails", "chance", "lock", "switch"],
+    ids=["no model", "fails", "chance", "lock", "cut", "empty", "once", "switch"],
 )
 def test_cannot_tell(compare, parts, why, expected_runs):
     code, text, runs = compare(*parts)
@@ -272,7 +291,7 @@ def test_command_that_cannot_start(cli):
 def test_users_sitecustomize_still_runs(compare, tmp_path, monkeypatch):
     (tmp_path / "site").mkdir()
     (tmp_path / "site/sitecustomize.py").write_text(
-        "import os; 'TORCH_PASSTHROUGH_OBSERVE' in os.environ and open('runs', 'w')"
+        "import os; os.getenv('TORCH_PASSTHROUGH_OBSERVE') and os.system('> runs')"
     )
     monkeypatch.setenv("PYTHONPATH", str(tmp_path / "site"))
     compare("pass")
@@ -292,7 +311,7 @@ def test_failure_on_an_install_that_apply_has_patched(
     check = f"assert torch.__file__.startswith('{install}')\n"
     check += "assert model.load_state_dict({'_orig_mod.bias': x}, False)[1], 'taken'"
     code, text, runs = compare(EAGER, check)
-    assert (code, runs) == (1, 3)
+    assert (code, runs) == (1, 4)
     assert "fails only with the patch" in text and "AssertionError: taken" in text
 
 
@@ -307,7 +326,7 @@ def test_each_rank_under_torchrun(compare, tmp_path):
         ])
     """
     code, text, runs = compare(MODEL, script, TRAIN, launcher=TORCHRUN)
-    assert (code, runs) == (1, 3) and "rank 0" not in text
+    assert (code, runs) == (1, 4) and "rank 0" not in text
     assert (
         "rank 1: 1 parameter has other optimizer options, such as module.1.bias" in text
     )
@@ -317,3 +336,110 @@ def test_each_rank_under_torchrun(compare, tmp_path):
 def test_error_under_torchrun(compare):
     code, text, _ = compare("{}['the key']", launcher=TORCHRUN)
     assert code == 2 and "KeyError: 'the key'" in text and "elastic" not in text
+
+
+def test_resume_from_a_new_file(compare, tmp_path, monkeypatch):
+    """The script keeps only old keys, and has its checkpoints under $TMPDIR."""
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    old = {"_orig_mod.bias": torch.ones(4)}
+    torch.save(old, tmp_path / "old.pt")
+    save_file({"_orig_mod.weight": torch.eye(4)}, tmp_path / "old.safetensors")
+    script = """
+    import safetensors.torch, tempfile
+    saved = torch.load(f"{tempfile.gettempdir()}/old.pt")
+    saved.update(safetensors.torch.load_file("old.safetensors"))
+    kept = {k[10:]: v for k, v in saved.items() if k.startswith("_orig_mod.")}
+    model.load_state_dict(kept, strict=False)
+    """
+    code, text, runs = compare(EAGER, script)
+    assert (code, runs) == (1, 5) and "Different at its next resume" in text
+    assert "2 parameters have other values" in text and "keeps only the keys" in text
+    assert list(torch.load(tmp_path / "old.pt")) == list(old)
+    code, text, runs = compare(EAGER, script, options=["--mode", "load"])
+    assert (code, runs) == (0, 2) and "A resume was checked, from" in text
+    assert "No save was seen. To go on to the first one, use --until save" in text
+
+
+def test_until_save(compare, tmp_path):
+    script = """
+    model = torch.compile(nn.ModuleDict({"module": nn.Linear(4, 4)}))
+    optimizer = torch.optim.SGD(model.parameters())
+    torch.save({"early": x}, "early.pt")
+    for step in range(3):
+        optimizer.step(lambda: model.module(x).sum().backward())
+    torch.save(optimizer.state_dict() | {"state": {0: x}}, "optimizer.pt")
+    state = model.state_dict()
+    torch.save({k.removeprefix("_orig_mod.module."): state[k] for k in state}, "m.pt")
+    os.system("touch went-on")
+    """
+    code, text, _ = compare(MODEL, script, options=["--until", "save"])
+    assert code == 1 and "4 saved tensors have another name" in text
+    assert "save 3 ['weight'] (only without the patch)" in text
+    assert [path.name for path in tmp_path.iterdir()] == ["train.py"]
+    code, text, _ = compare(EAGER, options=["--until", "save"])
+    assert code == 2 and "no save of weights was seen up to its end" in text
+
+
+def test_until_save_on_ranks_of_fsdp2(compare, tmp_path):
+    script = """
+    from torch.distributed.fsdp import fully_shard
+    torch.distributed.init_process_group("gloo")
+    model = torch.nn.Sequential(model, torch.nn.Linear(4, 1))  # It has one bias.
+    fully_shard(model, mesh=torch.distributed.init_device_mesh("cpu", (2,)))
+    optimizer = torch.optim.Adam(model.parameters())
+    while True:
+        model(x).sum().backward()
+        optimizer.step()
+        state = {k: v.full_tensor() for k, v in model.state_dict().items()}
+        if torch.distributed.get_rank() == 0:
+            torch.save(state, "m.pt")
+        torch.distributed.barrier()
+    """
+    code, text, _ = compare(
+        EAGER, script, launcher=TORCHRUN, options=["--until", "save"]
+    )
+    assert "Same: up to the end of its first save, with 8 param" in text and code == 0
+    assert "Saved tensors: 4" in text and not (tmp_path / "m.pt").exists()
+
+
+@pytest.mark.parametrize(
+    ("ending", "how"),
+    [
+        ("1 / 0", "ZeroDivisionError.*exit status 1"),
+        ("exit(3)", "exit status 3"),
+        ("os.kill(os.getpid(), 9)", "was killed"),
+    ],
+)
+def test_failure_behind_a_pipe(compare, ending, how):
+    code, text, _ = compare("import os\n", ending, shell="{python} train.py | cat")
+    assert code == 2 and re.search(f"without the patch too.*{how}", text, re.DOTALL)
+
+
+def test_workers(compare):
+    """How far a DataLoader's workers get is chance. A pool's model is compared."""
+    script = """
+    import multiprocessing, os, time, torch
+
+    def load(batch):
+        for _ in range(os.getpid() % 7):
+            torch.nn.PReLU()(torch.ones(1))
+        return batch
+
+    def work(is_called):
+        globals()["model"] = model = torch.nn.Linear(2, 2)
+        return is_called and model(torch.ones(2)).sum().item()
+
+    if __name__ == "__main__":
+        rows = torch.utils.data.DataLoader(range(9), num_workers=1, collate_fn=load)
+        next(iter(rows))
+        torch.nn.PReLU()(torch.ones(1))
+        pool = multiprocessing.get_context("spawn").Pool(1)
+        pool.apply(work, [os.path.exists("call")])
+        pool._pool[0].kill()
+        os._exit(0)
+    """
+    code, text, _ = compare(script)
+    assert code == 2 and "a worker process ended before its model" in text
+    open("call", "w").close()
+    code, text, _ = compare(script)
+    assert code == 0 and "with 3 parameters" in text

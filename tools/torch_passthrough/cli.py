@@ -68,7 +68,7 @@ def _install(args: argparse.Namespace) -> int:
 def _compare(args: argparse.Namespace) -> int:
     from torch_passthrough.compare import command
 
-    return command.compare(_command(args))
+    return command.compare(_command(args), args.mode, args.until == "save")
 
 
 def _migrate(args: argparse.Namespace) -> int:
@@ -118,13 +118,21 @@ def _parser() -> argparse.ArgumentParser:
     compare = add(
         "compare",
         "run a command without and with the patch, and report what differs",
-        "%(prog)s -- COMMAND...",
+        "%(prog)s [--mode MODE] [--until save] -- COMMAND...",
+    )
+    compare.add_argument(
+        "--mode", choices=_MODES[1:], default="1", help="the mode to check (default: 1)"
+    )
+    compare.add_argument(
+        "--until",
+        choices=["save"],
+        help="go on to the end of the first save after an optimizer step",
     )
     compare.epilog = (
-        "The command really runs, two or three times, up to its first optimizer step. "
-        "What it saves from Python goes to a scratch folder. Other programs and "
-        "experiment trackers are not guarded. Exit 0 for the same, 1 for a difference, "
-        "and 2 if it cannot tell."
+        "The command really runs, two to five times, up to its first optimizer step. "
+        "From Python, it changes no file that exists, and what it makes is removed. "
+        "Other programs and experiment trackers are not guarded. Exit 0 for the same, "
+        "1 for a difference, and 2 if it cannot tell."
     )
     compare.add_argument("words", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
     compare.set_defaults(handler=_compare)

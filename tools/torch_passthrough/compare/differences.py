@@ -32,7 +32,8 @@ _FOLLOWS = (
 )
 _SAVED = (
     "Unless that follows from a difference above, look for code that cuts "
-    "`_orig_mod.` from keys without testing for it. Use `removeprefix`."
+    "`_orig_mod.` from keys without testing for it, or together with another prefix. "
+    "Use `removeprefix`, once for each."
 )
 _COMPILED = (
     "Compiled code no longer runs, or runs more often. Look for a test with `==`, "
@@ -95,17 +96,18 @@ def _detail(kind: str, before: Any, after: Any) -> str:
     return ""
 
 
-def _compare(
-    first: Any, second: Any, control: Any, details: bool
-) -> Iterator[tuple[str, str]]:
-    before, after, again = _facts(first), _facts(second), _facts(control)
+def _compare(records: list[Any], details: bool) -> Iterator[tuple[str, str]]:
+    before, after, again, repeat = map(_facts, records)
     several = len({model for model, _ in before["parameters"]}) > 1
     for kind, (noun, singular, plural, what, _) in _KINDS.items():
         old, new = before[kind], after[kind]
-        if kind in _DERIVED and old != again[kind]:
+        if kind in _DERIVED and (old != again[kind] or new != repeat[kind]):
             continue
         stable = [key for key in {**old, **new} if old.get(key) == again[kind].get(key)]
-        keys = [key for key in stable if old.get(key) != new.get(key)]
+        # Weights that were skipped may be random, so these two need not be equal.
+        keys = [
+            k for k in stable if old.get(k) not in (new.get(k), repeat[kind].get(k))
+        ]
         if not keys:
             continue
         names = [
@@ -123,19 +125,20 @@ def differences(
     first: Run,
     second: Run,
     control: Run | None = None,
+    repeat: Run | None = None,
     is_cure: bool = False,
-    remedies: bool = True,
+    explain: bool = True,
 ) -> list[str]:
-    """Leave out what also differs between ``first`` and its repeat, ``control``."""
+    """Only what ``control`` and ``repeat``, the two runs' repeats, show as well."""
     lines, remedies_given = [], set()
     processes = sorted({*first.records, *second.records})
     for key in processes:
         rank = f"rank {key[0]}: " * any(rank for rank, _ in processes)
-        records = [run.records.get(key) for run in (first, second, control or first)]
-        for line, kind in _compare(records[0], records[1], records[2], remedies):
+        runs = (first, second, control or first, repeat or second)
+        for line, kind in _compare([run.records.get(key) for run in runs], explain):
             lines.append(f"  {rank}{line}")
             remedy = _KINDS[kind][-1]
-            if remedies and remedy not in remedies_given:
+            if explain and second.mode == "1" and remedy not in remedies_given:
                 if not (is_cure and kind in _LOADED):
                     remedies_given.add(remedy)
                     lines.append(f"    {remedy}")

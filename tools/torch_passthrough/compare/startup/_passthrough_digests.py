@@ -71,8 +71,10 @@ def _bytes(value: Any) -> Iterator[bytes]:
 
 def describe(value: Any) -> str:
     """A setting as text that is the same in every run, so with no address in it."""
-    if isinstance(value, torch.Tensor) and value.numel() == 1 and not value.is_meta:
-        return "fake" if isinstance(value, FakeTensor) else repr(value.item())
+    if type(value) is torch.Tensor and value.numel() == 1 and not value.is_meta:
+        return repr(value.item())
+    if isinstance(value, torch.Tensor):  # A sharded one may have no element here.
+        return digest(value)
     if isinstance(value, (list, tuple)):
         return f"({', '.join(map(describe, value))})"
     if isinstance(value, str):
@@ -99,7 +101,20 @@ def saved_tensors(
     """Yield the clean name and the digest of each tensor in a checkpoint."""
     if isinstance(value, torch.Tensor):
         yield name, digest(value)
+    elif isinstance(value, torch.nn.Module):
+        yield from saved_tensors(dict(value.named_parameters()), name, depth)
     elif isinstance(value, (Mapping, list, tuple)) and depth < _MAX_DEPTH:
         items = value.items() if isinstance(value, Mapping) else enumerate(value)
         for key, item in items:
             yield from saved_tensors(item, f"{name}[{clean_name(key)!r}]", depth + 1)
+
+
+def has_weights(value: Any, depth: int = 0) -> bool:
+    """False for an optimizer's state and a generator's, which are often saved apart."""
+    if isinstance(value, torch.Tensor):
+        return value.dtype != torch.uint8
+    if isinstance(value, Mapping):
+        value = () if "param_groups" in value.keys() else list(value.values())
+    if isinstance(value, (list, tuple)) and depth < _MAX_DEPTH:
+        return any(has_weights(item, depth + 1) for item in value)
+    return isinstance(value, torch.nn.Module)

@@ -1,9 +1,6 @@
-"""Keep a script from changing the user's files, or from leaving a checkpoint.
+"""Keep a script from changing the user's files. _passthrough_files has the words.
 
-A file that must not be written gets a *stand-in* in the scratch folder, which the
-script then reads, renames and removes in its place. The user's file never moves.
-What cannot be imitated ends the run. All state is on disk, so that every process of
-the command shares it.
+Python's file functions are replaced, to send a change to a stand-in.
 """
 
 from __future__ import annotations
@@ -11,253 +8,271 @@ from __future__ import annotations
 import builtins
 import contextlib
 import functools
-import hashlib
 import io
 import os
 import shutil
-import sys
 import threading
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NoReturn
 
-from _passthrough_stop import RUN, stop
+from _passthrough_files import File, HAS_DIVERTED
+from _passthrough_stop import stop
 
 
 MAX_COPY_BYTES = 1 << 30
-_WRITES = os.O_WRONLY | os.O_RDWR | os.O_TRUNC | os.O_CREAT | os.O_APPEND
-_SCRATCH = os.path.dirname(RUN)
-_HAS_DIVERTED = os.path.join(RUN, "has-diverted")
+WRITES = os.O_WRONLY | os.O_RDWR | os.O_TRUNC | os.O_CREAT | os.O_APPEND
 _exists = os.access
-_thread = threading.local()
+thread = threading.local()
 
-# New files are made for real, unless they may be part of a checkpoint.
-has_model = has_saved = False
-
-
-def _unguarded_folders() -> tuple[str, ...]:
-    """Downloads and builds are read by compiled code, which sees no stand-in."""
-    cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    hub = os.environ.get("HF_HOME") or f"{cache}/huggingface"
-    folders = [
-        _SCRATCH,
-        "/proc",
-        os.environ.get("HF_HUB_CACHE") or f"{hub}/hub",
-        os.environ.get("HF_DATASETS_CACHE") or f"{hub}/datasets",
-        f"{hub}/modules",
-        f"{hub}/xet",
-        f"{os.environ.get('TORCH_HOME') or cache + '/torch'}/hub",
-        os.environ.get("TORCH_EXTENSIONS_DIR") or f"{cache}/torch_extensions",
-        os.environ.get("TRITON_CACHE_DIR") or os.path.expanduser("~/.triton"),
-    ]
-    return tuple(os.path.realpath(folder) + os.sep for folder in folders)
+# The user's file for each stand-in that this process opened, by the stand-in's inode.
+opened_stand_ins: dict[tuple[int, int], str] = {}
 
 
-_UNGUARDED = _unguarded_folders()
+def cut_short(action: str) -> NoReturn:
+    stop(f"where it would {action}", is_cut_short=True)
 
 
 @contextlib.contextmanager
-def _own_calls() -> Iterator[None]:
-    before, _thread.is_ours = getattr(_thread, "is_ours", False), True
+def own_calls() -> Iterator[None]:
+    """An error in here is ours. The script might catch it, and go another way."""
+    before, thread.is_ours = getattr(thread, "is_ours", False), True
     try:
         yield
+    except OSError as error:
+        stop(f"an error in guarding its files ({error})", is_cut_short=True)
     finally:
-        _thread.is_ours = before
+        thread.is_ours = before
 
 
-class _File:
-    """A path that the script named. ``follow`` is false for a link itself."""
+def is_path(value: object) -> bool:
+    return isinstance(value, (str, bytes, os.PathLike)) and bool(os.fspath(value))
 
-    def __init__(self, path: Any, dir_fd: int | None = None, follow: bool = True):
-        self.given, name = path, os.fsdecode(path)
-        if dir_fd is not None and dir_fd >= 0:
-            name = os.path.join(f"/dev/fd/{dir_fd}", name)
-        folder, last = os.path.split(name.rstrip(os.sep) or name)
-        if follow:
-            self.path = os.path.realpath(name)
+
+def _copy(file: File, target: str) -> None:
+    if os.lstat(file.path).st_size > MAX_COPY_BYTES:
+        cut_short(f"change {file.path}, which is over 1 GiB")
+    file.note_touched()
+    shutil.copy2(file.path, target, follow_symlinks=False)
+
+
+def _to_write(file: File, keep_content: bool) -> Any:
+    if not file.is_diverted() and file.is_the_users() and os.path.isfile(file.path):
+        if keep_content:
+            _copy(file, file.stand_in)
         else:
-            self.path = os.path.join(os.path.realpath(folder), last)
-        key = hashlib.sha256(os.fsencode(self.path)).hexdigest()[:32]
-        self.stand_in = os.path.join(RUN, "stand-ins", key)
-        self._diverted = os.path.join(RUN, "diverted", key)
-        self._made = os.path.join(_SCRATCH, "made", key)
-
-    def _note(self, marker: str) -> None:
-        with open(marker, "wb") as file:
-            file.write(os.fsencode(self.path))
-
-    def note_as_made(self) -> None:
-        if not self.is_unguarded():
-            self._note(self._made)
-
-    def is_unguarded(self) -> bool:
-        if self.path.startswith(_UNGUARDED) or "__pycache__" in self.path.split(os.sep):
-            return True
-        is_plain = os.path.isfile(self.path) or os.path.isdir(self.path)
-        # Terminals, pipes and the like hold nothing.
-        return not is_plain and os.path.exists(self.path)
-
-    def is_diverted(self) -> bool:
-        return os.path.exists(self._diverted)
-
-    def is_the_users(self) -> bool:
-        if not os.path.lexists(self.path) or os.path.exists(self._made):
-            return False
-        return not self.is_unguarded()
-
-    def divert(self, keep_content: bool) -> str:
-        if not self.is_diverted():
-            if keep_content and os.path.isfile(self.path):
-                if os.path.getsize(self.path) > MAX_COPY_BYTES:
-                    stop(f"where it would change {self.path}, which is over 1 GiB")
-                shutil.copyfile(self.path, self.stand_in)
-            self._note(self._diverted)
-            self._note(_HAS_DIVERTED)
-        return self.stand_in
-
-    def to_read(self) -> Any:
-        return self.stand_in if self.is_diverted() else self.given
-
-    def to_write(self, keep_content: bool, is_binary: bool) -> Any:
-        # The call itself will fail for these two.
-        if os.path.isdir(self.path) or not os.path.isdir(os.path.dirname(self.path)):
-            return self.given
-        if self.is_diverted() or self.is_the_users():
-            return self.divert(keep_content)
-        if self.is_unguarded():
-            return self.given
-        if has_saved or (has_model and is_binary):
-            return self.divert(keep_content)
-        self.note_as_made()
-        return self.given
-
-
-def _is_path(value: object) -> bool:
-    return isinstance(value, (str, bytes, os.PathLike))
+            open(file.stand_in, "a").close()
+        file.divert()
+    return file.seen()
 
 
 def path_to_read(path: Any) -> Any:
-    # Importing torch looks at 20,000 paths, and resolving them would take seconds.
-    if not _is_path(path) or not _exists(_HAS_DIVERTED, os.F_OK):
+    if not is_path(path):
         return path
-    with _own_calls():
-        return _File(path).to_read()
+    with own_calls():
+        (file := File(path)).note_touched()
+        return file.seen()
 
 
-def path_to_save(path: Any) -> Any:
-    """For savers that write from compiled code."""
-    global has_saved
-    has_saved = has_saved or has_model
-    if not _is_path(path):
-        return path
-    with _own_calls():
-        file = _File(path)
-        if file.is_unguarded() or not os.path.isdir(os.path.dirname(file.path)):
-            return path
-        return file.divert(keep_content=False)
+@contextlib.contextmanager
+def _settling(*files: File) -> Iterator[None]:
+    try:
+        yield
+    finally:
+        with own_calls():
+            for file in files:
+                file.settle()
+
+
+@contextlib.contextmanager
+def saving(target: Any) -> Iterator[Any]:
+    """For savers, which may write from compiled code. Yields where to save to."""
+    path = target if is_path(target) else getattr(target, "name", None)
+    if not is_path(path):
+        yield target
+        return
+    with own_calls():
+        file = File(path)
+        if path is target:
+            target = _to_write(file, keep_content=False)
+        if file.made() or not os.path.lexists(file.path):
+            file.note_made(is_saved=True)
+    with _settling(file):
+        yield target
+
+
+def _opening(run: Any, file: File, flags: int, *args: Any, **kwargs: Any) -> Any:
+    with own_calls():
+        file.note_touched()
+        writes = flags & WRITES
+        path = _to_write(file, not flags & os.O_TRUNC) if writes else file.seen()
+    with _settling(file) if writes else contextlib.nullcontext():
+        result = run(path, *args, **kwargs)
+    if path is file.stand_in:
+        info = os.fstat(result if isinstance(result, int) else result.fileno())
+        opened_stand_ins[info.st_dev, info.st_ino] = file.path
+    return result
 
 
 def _open(run: Any, file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
     # An opener, such as tempfile's, calls os.open with a path of its own choice.
-    if _is_path(file) and kwargs.get("opener") is None:
-        with _own_calls():
-            if set(mode).isdisjoint("wax+"):
-                file = _File(file).to_read()
-            else:
-                file = _File(file).to_write("w" not in mode, "b" in mode)
-        return run(file, mode, *args, **kwargs)
-    _thread.has_opener = True
+    if is_path(file) and kwargs.get("opener") is None:
+        flags = os.O_RDONLY if set(mode).isdisjoint("wax+") else os.O_RDWR
+        with own_calls():
+            file = File(file)
+        return _opening(
+            run, file, flags | os.O_TRUNC * ("w" in mode), mode, *args, **kwargs
+        )
+    thread.has_opener = True
     try:
         return run(file, mode, *args, **kwargs)
     finally:
-        _thread.has_opener = False
+        thread.has_opener = False
 
 
 def _os_open(run: Any, path: Any, flags: int, *args: Any, **kwargs: Any) -> Any:
-    with _own_calls():
-        file = _File(path, kwargs.get("dir_fd"))
-        if flags & _WRITES:
-            path = file.to_write(not flags & os.O_TRUNC, is_binary=True)
-        else:
-            path = file.to_read()
-    return run(path, flags, *args, **kwargs)
+    thread.has_opener = False
+    if not is_path(path):
+        return run(path, flags, *args, **kwargs)
+    with own_calls():
+        file = File(path, kwargs.get("dir_fd"))
+    return _opening(run, file, flags, flags, *args, **kwargs)
 
 
 def _look(run: Any, path: Any, *args: Any, **kwargs: Any) -> Any:
-    if _is_path(path) and kwargs.get("dir_fd") is None:
-        path = path_to_read(path)
+    # Importing torch looks at 20,000 paths, and resolving them would take seconds.
+    if _exists(HAS_DIVERTED, os.F_OK) and is_path(path):
+        follow = kwargs.get(
+            "follow_symlinks", run.__name__ not in ("lstat", "readlink")
+        )
+        with own_calls():
+            path = File(path, kwargs.get("dir_fd"), follow).seen()
     return run(path, *args, **kwargs)
+
+
+def _is_removed(folder: Any, name: Any) -> bool:
+    with own_calls():
+        if isinstance(folder, int):
+            file = File(name, folder, follow=False)
+        else:
+            path = os.path.join(os.fsdecode(folder or "."), os.fsdecode(name))
+            file = File(path, follow=False)
+        return file.is_diverted() and not os.path.lexists(file.stand_in)
+
+
+def _listdir(run: Any, path: Any = None) -> Any:
+    if not _exists(HAS_DIVERTED, os.F_OK):
+        return run(path)
+    return [name for name in _look(run, path) if not _is_removed(path, name)]
+
+
+class _Entries(contextlib.closing):  # type: ignore[type-arg]
+    """What os.scandir returns, without the files that the script removed."""
+
+    def __init__(self, entries: Any, folder: Any) -> None:
+        self._entries = (e for e in entries if not _is_removed(folder, e.name))
+        self.close = entries.close
+        super().__init__(self)
+
+    def __iter__(self) -> Any:
+        return self
+
+    def __next__(self) -> Any:
+        return next(self._entries)
+
+
+def _scandir(run: Any, path: Any = None) -> Any:
+    if not _exists(HAS_DIVERTED, os.F_OK):
+        return run(path)
+    return _Entries(_look(run, path), path)
 
 
 def _alter(run: Any, path: Any, *args: Any, **kwargs: Any) -> Any:
     """Times, modes and the like. Those of the user's files are just not set."""
-    if _is_path(path):
-        with _own_calls():
-            file = _File(path, kwargs.get("dir_fd"))
+    if is_path(path):
+        with own_calls():
+            file = File(path, kwargs.get("dir_fd"), kwargs.get("follow_symlinks", True))
             if file.is_the_users() and not file.is_diverted():
                 return None
-            path = file.to_read()
+            path = file.seen()
     return run(path, *args, **kwargs)
 
 
+def is_folder(file: File) -> bool:
+    return os.path.isdir(file.path) and not os.path.islink(file.path)
+
+
 def _remove(run: Any, path: Any, *, dir_fd: int | None = None) -> Any:
-    with _own_calls():
-        file = _File(path, dir_fd, follow=False)
-        if file.is_diverted():
-            return run(file.stand_in)
-        if file.is_the_users():
-            file.divert(keep_content=False)
-            return None
-    return run(path, dir_fd=dir_fd)
+    with own_calls():
+        file = File(path, dir_fd, follow=False)
+        if run.__name__ != "rmdir" and not is_folder(file):
+            if file.is_the_users() and not file.is_diverted():
+                file.divert()
+                return None
+        path = file.seen()
+    with _settling(file):
+        return run(path, dir_fd=dir_fd)
 
 
-def _rename(run: Any, src: Any, dst: Any, **kwargs: Any) -> Any:
-    with _own_calls():
-        source = _File(src, kwargs.get("src_dir_fd"), follow=False)
-        target = _File(dst, kwargs.get("dst_dir_fd"), follow=False)
-        is_folder = os.path.isdir(source.path) and not os.path.islink(source.path)
-        if is_folder and not (source.is_unguarded() and target.is_unguarded()):
-            stop(f"where it would rename the folder {source.path}")
-        if source.is_diverted() or source.is_the_users():
-            src = source.divert(keep_content=True)
-            dst = dst if target.is_unguarded() else target.divert(keep_content=False)
-        else:
-            dst = target.to_write(keep_content=False, is_binary=True)
-        if src is not source.given or dst is not target.given:
-            if not os.path.lexists(src) and os.path.islink(source.path):
-                return None  # It is a link to a folder.
-            shutil.move(src, dst)  # The scratch folder may be on another disk.
-            return None
-    return run(src, dst, **kwargs)
+def _make(run: Any, path: Any, *args: Any, **kwargs: Any) -> None:
+    with own_calls():
+        file = File(path, kwargs.get("dir_fd"), follow=False)
+        if file.is_diverted() and not os.path.lexists(file.stand_in):
+            cut_short(f"put a folder in the place of {file.path}")
+        path = file.seen()
+    with _settling(file):
+        run(path, *args, **kwargs)
 
 
-def _mkdir(run: Any, path: Any, *args: Any, **kwargs: Any) -> None:
-    run(path, *args, **kwargs)
-    with _own_calls():
-        _File(path, kwargs.get("dir_fd")).note_as_made()
+def _symlink(run: Any, src: Any, dst: Any, *args: Any, **kwargs: Any) -> None:
+    with own_calls():
+        dst = (file := File(dst, kwargs.get("dir_fd"), follow=False)).seen()
+    with _settling(file):
+        run(src, dst, *args, **kwargs)
 
 
-def _audit(event: str, args: tuple[Any, ...]) -> None:
-    """End the run at a change that went past the functions above."""
-    if event == "open":
-        if not args[2] & _WRITES or getattr(_thread, "has_opener", False):
-            return
-        changes = [(args[0], None, True)]
-    elif event in ("os.remove", "os.rmdir"):
-        changes = [(args[0], args[1], False)]
-    elif event == "os.rename":
-        changes = [(args[0], args[2], False), (args[1], args[3], False)]
-    elif event in ("os.truncate", "shutil.rmtree"):
-        changes = [(args[0], None, True)]
+def _rename_or_link(run: Any, src: Any, dst: Any, **kwargs: Any) -> None:
+    """A backup of the user's file is a real copy, whatever becomes of the original."""
+    is_link = run.__name__ == "link"
+    with own_calls():
+        source = File(src, kwargs.get("src_dir_fd"), follow=False)
+        target = File(dst, kwargs.get("dst_dir_fd"), follow=False)
+        src, dst = source.seen(), target.seen()
+        now, then = (
+            f.stand_in if f.is_diverted() else f.path for f in (source, target)
+        )
+        if is_folder(source) and target.is_diverted():
+            cut_short(f"put a folder in the place of {target.path}")
+        is_valid = os.path.lexists(now) and os.path.isdir(os.path.dirname(then))
+        if is_valid and not is_folder(source) and not is_folder(target):
+            if is_link and os.path.lexists(then):
+                pass  # The call fails.
+            elif source.is_the_users() or target.is_the_users():
+                _imitate(source, target, keep_source=is_link)
+                return
+    with _settling(source, target):
+        run(src, dst, **kwargs)
+
+
+def _imitate(source: File, target: File, keep_source: bool) -> None:
+    if source.path == target.path:
+        return
+    if target.is_the_users():
+        then = target.divert()
     else:
-        return
-    if getattr(_thread, "is_ours", False):
-        return
-    with _own_calls():
-        for file in (_File(*change) for change in changes if _is_path(change[0])):
-            is_opened_folder = event == "open" and os.path.isdir(file.path)
-            if file.is_the_users() and not is_opened_folder:
-                verb = "remove" if ".rm" in event or "remove" in event else "change"
-                stop(f"where it would {verb} {file.path}")
+        target.note_made(is_saved=True)
+        then = target.path
+    with contextlib.suppress(FileNotFoundError):
+        os.remove(then)
+    if source.is_the_users() and not source.is_diverted():
+        _copy(source, then)
+        if not keep_source:
+            source.divert()
+    else:
+        now = source.stand_in if source.is_diverted() else source.path
+        # The scratch folder may be on another disk.
+        (shutil.copy2 if keep_source else shutil.move)(now, then)
+    source.settle()
+    target.settle()
 
 
 class _Guarded:
@@ -268,7 +283,7 @@ class _Guarded:
         self._run, self._guard = run, guard
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if getattr(_thread, "is_ours", False):
+        if getattr(thread, "is_ours", False):
             return self._run(*args, **kwargs)
         return self._guard(self._run, *args, **kwargs)
 
@@ -280,11 +295,14 @@ def install() -> None:
     vars(builtins)["open"] = vars(io)["open"] = _Guarded(open, _open)
     guards: dict[Callable[..., Any], list[str]] = {
         _os_open: ["open"],
-        _look: ["stat", "lstat", "access"],
+        _look: ["stat", "lstat", "access", "readlink", "chdir"],
+        _listdir: ["listdir"],
+        _scandir: ["scandir"],
         _alter: ["utime", "chmod", "chown", "setxattr", "removexattr"],
-        _remove: ["remove", "unlink"],
-        _rename: ["rename", "replace"],
-        _mkdir: ["mkdir"],
+        _remove: ["remove", "unlink", "rmdir"],
+        _rename_or_link: ["rename", "replace", "link"],
+        _make: ["mkdir"],
+        _symlink: ["symlink"],
     }
     for guard, names in guards.items():
         for name in filter(vars(os).__contains__, names):
@@ -297,4 +315,3 @@ def install() -> None:
             ):
                 if original in able:
                     able.add(guarded)
-    sys.addaudithook(_audit)

@@ -1,11 +1,12 @@
-"""Watch a script's models until its first optimizer step, and record their state."""
+"""Watch a script's models until its first optimizer step or save, and record them."""
 
 from __future__ import annotations
 
-import atexit
+import contextlib
 import functools
 import gc
 import itertools
+import multiprocessing
 import os
 import sys
 import threading
@@ -13,14 +14,20 @@ import time
 import traceback
 import weakref
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-import _passthrough_guard as guard
 import _passthrough_savers as savers
-from _passthrough_digests import clean_name, digest, saved_tensors
+from _passthrough_digests import clean_name, digest, has_weights, saved_tensors
 from _passthrough_models import is_wrapper, Models, unwrap
-from _passthrough_stop import before_stopping, report, stop
+from _passthrough_stop import (
+    before_exit,
+    before_stopping,
+    report,
+    RUN,
+    stop,
+    write_json,
+)
 
 import torch
 from torch.nn import Module
@@ -35,6 +42,8 @@ _DESCRIBED_LOADS = 10
 _STEPS_WITHOUT_GRADIENTS = 10
 # These take a step with gradients of zero, to make the optimizer create its state.
 _NOT_TRAINING = {"_init_optim_state", "initialize_optimizer_states"}
+_UNTIL_SAVE = os.path.exists(os.path.join(RUN, "until-save"))
+_HAS_SAVED = os.path.join(RUN, "has-saved")
 
 
 def _is_distributed() -> bool:
@@ -74,6 +83,9 @@ class _Observer:
         self.calls = self.loads = self.saves = 0
         self.calls_at_empty_steps: set[int] = set()
         self.has_wrapper = self.has_gradients = self.is_forked = False
+        self.has_stepped = self.has_saved = False
+        self.has_unseen = False
+        """Whether there are parameters that have not been described."""
         self.thread = threading.local()
         self.error = ""
 
@@ -88,17 +100,24 @@ class _Observer:
             self.rank = torch.distributed.get_rank()
 
     def after_fork(self) -> None:
-        self.is_forked, self.started = True, time.time()
+        self.is_forked, self.has_unseen, self.started = True, False, time.time()
 
     def after_init(self, module: Module) -> None:
         self.models.know(module)
         self.has_wrapper = self.has_wrapper or is_wrapper(module)
-        guard.has_model = True
+        if vars(module).get("_parameters"):
+            self.after_new_parameter(module)
+
+    def after_new_parameter(self, module: Module) -> None:
+        if not self.has_unseen and not self.has_stepped:
+            self.has_unseen = True
+            self.write()
 
     def describe_now(self, module: Module) -> None:
-        """The model may be gone by the end, and a forked worker ends without notice."""
-        self.models.describe(around=module)
-        if self.is_forked:
+        """The model may be gone by the end, and a worker ends without notice."""
+        if not self.has_stepped:
+            self.models.describe(around=module)
+            self.has_unseen = False
             self.write()
 
     def after_call(self, module: Any, result: Any) -> None:
@@ -119,7 +138,7 @@ class _Observer:
     ) -> Any:
         if module._forward_hooks or module._forward_pre_hooks:
             self.models.know(unwrap(module)).hooks_ran = True
-        if _has_no_real_values():
+        if self.has_stepped or _has_no_real_values():
             return run(module, *args, **kwargs)
         if not is_wrapper(module) and _is_called_by_dynamo():
             self.compiled[type(module).__name__] += 1
@@ -151,44 +170,91 @@ class _Observer:
         if tensors := dict(saved_tensors(value, f"save {self.saves + 1} ")):
             self.saves += 1
             self.saved.update(tensors)
-            if self.is_forked:
-                self.write()
+            # A save before the first step is not the one that `--until save` asks for.
+            is_early = self.has_optimizer() and not self.has_stepped
+            self.has_saved = self.has_saved or (has_weights(value) and not is_early)
+            self.write()
 
-    def before_save(self, value: Any, is_file: bool) -> None:
+    def has_optimizer(self) -> bool:
+        return bool(self.models.optimizers)
+
+    @contextlib.contextmanager
+    def around_save(self, value: Any, is_file: bool) -> Iterator[None]:
+        saves = self.saves
         if is_file or isinstance(value, Mapping):
             self.guarded(self.note_saved, value)
+        yield
+        if self.has_stepped:
+            if self.saves > saves and self.has_saved:
+                write_json(_HAS_SAVED, None)
+                # Ranks that save nothing would wait for this one. All stop at a step.
+                if _local_ranks() == 1:
+                    stop("the end of its first save")
         # With an optimizer of its own kind, the script would train to its end.
-        if is_file and self.has_gradients and not self.models.optimizers:
+        elif is_file and self.has_gradients and not self.has_optimizer():
             stop("its first save after a backward pass", _local_ranks())
 
-    def before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+    def at_first_step(self) -> None:
+        if not _UNTIL_SAVE:
+            stop("its first optimizer step", _local_ranks())
+        self.finish(has_stopped=False)
+        self.has_stepped, self.has_saved = True, False
+
+    def before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
+        if self.has_stepped and os.path.exists(_HAS_SAVED):
+            stop("the end of its first save", _local_ranks())
+        if self.has_stepped:
+            return None
         if any(caller.name in _NOT_TRAINING for caller in traceback.extract_stack()):
-            return
+            return None
         closure = kwargs.get("closure") or next(iter(args[1:]), None)
-        parameters = (p for group in optimizer.param_groups for p in group["params"])
         if callable(closure):  # Lightning computes the gradients inside the step.
-            with torch.enable_grad():
-                closure()
-        elif all(p.grad is None for p in parameters):
+
+            def observed_closure() -> Any:
+                loss = closure()
+                if not self.has_stepped:
+                    self.at_first_step()
+                return loss
+
+            if "closure" in kwargs:
+                return args, {**kwargs, "closure": observed_closure}
+            return (args[0], observed_closure, *args[2:]), kwargs
+        parameters = (p for group in optimizer.param_groups for p in group["params"])
+        if all(p.grad is None for p in parameters):
             # Scripts take such steps for a scheduler, and may resume afterwards.
             self.calls_at_empty_steps.add(self.calls)
             if len(self.calls_at_empty_steps) <= _STEPS_WITHOUT_GRADIENTS:
-                return
-        stop("its first optimizer step", _local_ranks())
+                return None
+        self.at_first_step()
+        return None
 
     def finish(self, has_stopped: bool) -> None:
-        gc.collect()
-        self.guarded(self.models.describe)
+        """Models are compared at the first step, before noise has reached them."""
+        if not self.has_stepped:
+            gc.collect()
+            self.guarded(self.models.describe)
+            self.has_unseen = False
         if self.models.facts or self.outputs or self.error or has_stopped:
             self.write(has_stopped)
 
+    def at_exit(self) -> None:
+        if self.has_unseen or not self.is_forked:  # A fork's other models are copies.
+            self.finish(has_stopped=False)
+
     def write(self, has_stopped: bool = False) -> None:
+        # How far such a worker gets is chance. What it makes shows in the outputs.
+        if torch.utils.data.get_worker_info() is not None:
+            return
         rules = getattr(torch.nn, "_clean_keys", None)
         record = {
             "time": self.started,
             "rank": self.rank,
             "has_stopped": has_stopped,
-            "active": getattr(rules, "ENABLED", False),
+            "mode": getattr(rules, "MODE", str(int(getattr(rules, "ENABLED", 0)))),
+            "is_worker": multiprocessing.parent_process() is not None,
+            "has_unseen": self.has_unseen,
+            "has_saved": self.has_saved,
+            "loads": self.loads,
             "error": self.error,
             "models": [model for _, model in sorted(self.models.facts.items())],
             "outputs": self.outputs,
@@ -224,6 +290,7 @@ def install() -> None:
     optimizers = observer.models.optimizers
     _after(Module, "__init__", observer.after_init)
     _after(Module, "__setstate__", observer.after_init)  # A copy, such as an average.
+    _after(Module, "register_parameter", observer.after_new_parameter)
     _after(Optimizer, "__init__", lambda o: optimizers.append(weakref.ref(o)))
     # Global forward hooks would make torch.compile warn, and change fast paths.
     _around(Module, "_call_impl", observer.call)
@@ -231,8 +298,8 @@ def install() -> None:
     for name in ("backward", "grad"):
         _around(torch.autograd, name, observer.backward)
     register_optimizer_step_pre_hook(observer.before_step)
-    savers.on_save = observer.before_save
+    savers.around_save = observer.around_save
     before_stopping.append(lambda: observer.finish(has_stopped=True))
-    atexit.register(observer.finish, has_stopped=False)
+    before_exit.append(observer.at_exit)
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(after_in_child=observer.after_fork)

@@ -17,10 +17,13 @@ from typing import Any
 
 import _passthrough_guard as guard
 import _passthrough_savers as savers
-from _passthrough_stop import report_errors
+from _passthrough_audit import audit
+from _passthrough_locks import guard_fcntl
+from _passthrough_stop import report, report_start_and_end
 
 
 def _observe(torch: Any) -> None:
+    report("torch", None)
     torch.manual_seed(0)
     savers.guard_torch(torch)
     importlib.import_module("_passthrough_observer").install()
@@ -30,6 +33,7 @@ _AFTER_IMPORT: dict[str, Callable[[Any], object]] = {
     "numpy.random": lambda module: module.seed(0),
     "safetensors": savers.guard_safetensors,
     "safetensors.torch": savers.guard_safetensors_torch,
+    "tokenizers": savers.guard_tokenizers,
     "torch": _observe,
     "torch.distributed.checkpoint.state_dict_saver": savers.guard_dcp,
     # Wrappers decide the names. Really compiling would only take time.
@@ -69,8 +73,11 @@ def _run_the_hidden_sitecustomize() -> None:
 
 
 if __name__ == "sitecustomize":
+    report_start_and_end()
     guard.install()
-    report_errors()
+    sys.addaudithook(audit)
+    if sys.platform != "win32":
+        guard_fcntl(importlib.import_module("fcntl"))
     random.seed(0)
     sys.meta_path.insert(0, _AfterImport())
     _run_the_hidden_sitecustomize()
