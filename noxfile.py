@@ -36,7 +36,8 @@ def tests(session: nox.Session, torch: str) -> None:
         "test/stock",
         "test/tools",
     ]
-    session.run("pytest", "-q", "-n", "2", "--dist", "loadfile", *folders)
+    env = {"PYTORCH_TEST_WITH_SLOW": "1"}  # Every wrapper with every placement.
+    session.run("pytest", "-q", "-n", "2", "--dist", "loadfile", *folders, env=env)
 
 
 @nox.session(python="3.11")

@@ -10,7 +10,18 @@ import pytest
 from lightning.pytorch.callbacks import BaseFinetuning
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
-from tiny_models import adapter_logits, fit, llama, logits, same, train
+from tiny_models import (
+    adapter_logits,
+    checkpoint_logits,
+    fit,
+    lightning_logits,
+    llama,
+    logits,
+    pretrained_logits,
+    same,
+    train,
+    write,
+)
 from torchao.prototype.safetensors.safetensors_support import (
     flatten_tensor_state_dict,
     unflatten_tensor_state_dict,
@@ -168,3 +179,31 @@ def test_torchao(tmp_path, capsys):
         state, _ = unflatten_tensor_state_dict(load_file(path), file.metadata())
     assert set(state) == {"0.weight", "0.bias"}
     assert_close(state["0.weight"].dequantize(), expected)
+
+
+def last_checkpoint_logits(folder):
+    return lightning_logits(folder / "last.ckpt")
+
+
+@pytest.mark.parametrize(
+    ("kind", "load"),
+    [
+        ("peft", adapter_logits),
+        ("accelerate", checkpoint_logits),
+        ("transformers", pretrained_logits),
+        ("peft-all", adapter_logits),
+        ("lightning", last_checkpoint_logits),
+    ],
+)
+def test_eager_model_loads_it_and_like_brings_it_back(layout, kind, load, tmp_path):
+    old, new = tmp_path / "old", tmp_path / "new"
+    old.mkdir()
+    expected = stock().run(write, kind, layout, old)
+    assert main(["migrate", str(old), str(new)]) == 0
+    assert same(stock().run(load, new), expected)
+    assert main(["migrate", "--like", str(old), "--in-place", str(new)]) == 0
+    for path in old.glob("*.safetensors"):
+        assert_close(load_file(new / path.name), load_file(path), rtol=0, atol=0)
+    for path in old.glob("*.ckpt"):
+        first, second = (torch.load(p)["state_dict"] for p in (path, new / path.name))
+        assert (list(first), first._metadata) == (list(second), second._metadata)

@@ -1,21 +1,20 @@
-"""Each case in docs/upgrading.md: its remedy works, and its notice is given."""
+"""Each case in docs/upgrading.md: it breaks as the page says, and its remedy works."""
 
+import contextlib
 import importlib.util
 import pickle
 
+import accelerate
 import pytest
 import timm_run
 from peft.utils.hotswap import hotswap_adapter
 from tiny_models import (
     adapter_logits,
-    checkpoint_logits,
     compile_as,
     Counting,
-    lightning_logits,
     llama,
     logits,
     lora,
-    pretrained_logits,
     runs_compiled,
     same,
     TOKENS,
@@ -37,48 +36,68 @@ from torch_passthrough import clean_keys, match_keys
 from torch_passthrough.cli import main
 
 
-def filtered_logits(folder):
-    model, old = llama(1, tied=False), torch.load(folder / "model.pt")
+def filtered_logits(folder, layout="eager"):
+    model, old = llama(1, layout, tied=False), torch.load(folder / "model.pt")
     kept = {key: value for key, value in old.items() if key in model.state_dict()}
     model.load_state_dict(kept, strict=False)
     return logits(model)
 
 
-def by_name_logits(folder):
-    model, old = llama(1, tied=False), torch.load(folder / "model.pt")
+def by_name_logits(folder, layout="eager"):
+    model, old = llama(1, layout, tied=False), torch.load(folder / "model.pt")
     for name, parameter in model.named_parameters():
         parameter.data.copy_(old[name])
     return logits(model)
 
 
-def sharded_logits(folder):
-    load_sharded_checkpoint(model := llama(1, tied=False), folder, strict=True)
+def sharded_logits(folder, layout="eager"):
+    load_sharded_checkpoint(model := llama(1, layout, tied=False), folder, strict=True)
     return logits(model)
 
 
-def last_checkpoint_logits(folder):
-    return lightning_logits(folder / "last.ckpt")
+def device_map_logits(folder, layout):
+    model = llama(1, layout, tied=False)
+    accelerate.load_checkpoint_in_model(model, str(folder), device_map={"": "cpu"})
+    return logits(model)
 
 
 @pytest.mark.parametrize(
-    ("kind", "load"),
+    ("kind", "load", "error"),
     [
-        ("torch", filtered_logits),
-        ("peft", adapter_logits),
-        ("accelerate", checkpoint_logits),
-        ("transformers", pretrained_logits),
-        ("transformers", sharded_logits),
-        ("torch", by_name_logits),
-        ("peft-all", adapter_logits),
-        ("lightning", last_checkpoint_logits),
+        ("torch", filtered_logits, None),
+        ("accelerate", device_map_logits, None),
+        ("transformers", sharded_logits, RuntimeError),
+        ("torch", by_name_logits, KeyError),
     ],
 )
-def test_migrate_is_the_remedy(layout, kind, load, tmp_path):
-    expected = stock().run(write, kind, layout, tmp_path)
-    assert main(["migrate", "--check", str(tmp_path)]) == 1
+def test_code_that_reads_an_old_checkpoint(kind, load, error, tmp_path):
+    expected = stock().run(write, kind, "root", tmp_path)
+    with pytest.raises(error) if error else contextlib.nullcontext():
+        assert not same(load(tmp_path, "root"), expected)
     assert main(["migrate", "--in-place", str(tmp_path)]) == 0
-    assert same(load(tmp_path), expected)
-    assert same(stock().run(load, tmp_path), expected)
+    assert same(load(tmp_path, "root"), expected)
+
+
+def prefixed_logits(respell):
+    model = llama(1, "root")
+    state = respell(llama(0).state_dict(), model)
+    kept = {key: value for key, value in state.items() if key in model.state_dict()}
+    model.load_state_dict(kept, strict=False)
+    return logits(model)
+
+
+def add_prefix(state, model):
+    return {f"_orig_mod.{key}": value for key, value in state.items()}
+
+
+def logits_with_the_prefix_added():
+    return prefixed_logits(add_prefix)
+
+
+def test_adding_the_prefix_and_then_filtering():
+    assert same(logits_with_the_prefix_added(), llama(1))
+    assert same(load_mode().run(logits_with_the_prefix_added), llama(0))
+    assert same(prefixed_logits(match_keys), llama(0))
 
 
 def test_filtering_by_key_gets_a_notice(tmp_path, caplog, monkeypatch):
@@ -118,6 +137,8 @@ def sliced_logits():
 
 def test_unconditional_slice():
     """test_habits.py has the other remedy, removeprefix."""
+    with pytest.raises(RuntimeError, match="Missing key"):
+        sliced_logits()
     assert same(load_mode().run(sliced_logits), llama(0))
 
 
@@ -129,6 +150,8 @@ def hotswapped_logits(folder, inner):
 
 def test_hotswap_adapter(tmp_path):
     lora(1).save_pretrained(tmp_path)
+    with pytest.raises(RuntimeError, match="Hot swapping"):
+        hotswapped_logits(tmp_path, inner=False)
     assert same(hotswapped_logits(tmp_path, inner=True), lora(1))
     assert same(load_mode().run(hotswapped_logits, tmp_path, False), lora(1))
 
@@ -136,17 +159,23 @@ def test_hotswap_adapter(tmp_path):
 @pytest.mark.skipif(not importlib.util.find_spec("timm"), reason="needs timm")
 def test_old_timm_run():
     old = stock().run(timm_run.resumed_groups)
+    with pytest.raises(ValueError, match="parameter group"):
+        timm_run.resumed_groups(old)
     assert load_mode().run(timm_run.resumed_groups, old) == old
 
 
 def test_search_by_exact_type():
     model = llama(0, "leaf")
     found = [m for m in model.modules() if isinstance(m, nn.Linear)]
+    assert sum(type(m) is nn.Linear for m in model.modules()) < 15
     assert len(found) == 15 == sum(m.__class__ is nn.Linear for m in model.modules())
 
 
 def test_hook_for_generate():
     model, calls = llama(0, "root"), []
+    for module in model.modules():
+        if module.__class__.__name__ == "LlamaForCausalLM":
+            module.register_forward_hook(lambda *args: calls.append("by a walk"))
     model._orig_mod.register_forward_hook(lambda *args: calls.append(1))
     model.generate(TOKENS, max_new_tokens=2, min_new_tokens=2)
     assert calls == [1, 1]
@@ -157,11 +186,16 @@ def test_change_on_the_module_inside_a_full_graph():
     model[0]._orig_mod.forward = lambda x: x + 1
     model[0].register_forward_hook(lambda *args: calls.append(1))
     assert compiled(model, fullgraph=True)(torch.zeros(())) == 1 and calls == [1]
+    model[0].forward = lambda x: x + 1
+    torch._dynamo.reset()
+    with pytest.raises(torch._dynamo.exc.Unsupported, match="`forward` was replaced"):
+        compiled(model, fullgraph=True)(torch.zeros(()))
 
 
 def test_telling_a_wrapper_from_its_module():
     module = nn.Identity()
     both = [module, wrapper := compiled(module)]
+    assert len(set(both)) == 1 and wrapper.__class__ is nn.Identity
     assert len({id(m) for m in both}) == 2 and wrapper is not module
     assert [type(m).__name__ for m in both] == ["Identity", "OptimizedModule"]
     assert wrapper._orig_mod is module
@@ -171,6 +205,8 @@ def test_telling_a_wrapper_from_its_module():
 def test_compiling_in_place_for_code_that_compares_modules():
     """As sentence-transformers keeps the model in its loss, unless the two differ."""
     in_the_loss = model = llama(0)
+    wrapper = compile_as(model, "root")
+    assert (wrapper if in_the_loss != wrapper else in_the_loss) is model
     model.compile(backend=Counting())
     with runs_compiled():
         (model if in_the_loss != model else in_the_loss)(TOKENS)
@@ -178,12 +214,15 @@ def test_compiling_in_place_for_code_that_compares_modules():
 
 def test_hooks_from_before_compiling():
     wrapper = compiled(prune.l1_unstructured(nn.Linear(2, 2), "weight", 0.5))
-    assert prune.is_pruned(wrapper._orig_mod)
+    assert prune.is_pruned(wrapper._orig_mod) and not prune.is_pruned(wrapper)
     prune.remove(wrapper._orig_mod, "weight")
     assert set(wrapper.state_dict()) == {"weight", "bias"}
 
 
 def test_forward_that_is_set_before_compiling():
+    model, before = compile_as(nn.Identity(), "root"), Counting.calls
+    list(model.modules())[-1].forward = lambda x: x + 1
+    assert (model(torch.zeros(())), Counting.calls) == (1, before)
     module = nn.Identity()
     module.forward = lambda x: x + 1
     with runs_compiled():
@@ -193,6 +232,8 @@ def test_forward_that_is_set_before_compiling():
 def test_replaced_part_in_a_non_strict_load():
     old = {"0._orig_mod.earlier": torch.ones(1), "1.weight": torch.ones(1)}
     model = nn.Sequential(compiled(nn.PReLU()), nn.PReLU())
+    with pytest.raises(RuntimeError, match="None of the 1 keys"):
+        model.load_state_dict(old, strict=False)
     assert model.load_state_dict(clean_keys(old), strict=False) == (
         ["0.weight"],
         ["0.earlier"],
@@ -207,11 +248,15 @@ class AddOne:
 
 def test_hook_that_a_pickle_keeps():
     model = compiled(nn.Identity())
-    model._orig_mod.register_forward_hook(AddOne())
+    for module in (list(model.modules())[-1], model._orig_mod):
+        module.register_forward_hook(AddOne())
+    assert model(torch.zeros(())) == 2
     assert pickle.loads(pickle.dumps(model))(torch.zeros(())) == 1
 
 
 def test_replacing_by_class_before_compiling():
+    late = nn.SyncBatchNorm.convert_sync_batchnorm(compiled(nn.BatchNorm1d(1)))
+    assert type(late) is nn.SyncBatchNorm
     model = nn.SyncBatchNorm.convert_sync_batchnorm(nn.Sequential(nn.BatchNorm1d(1)))
     model = compile_as(model.eval(), "blocks", model)
     with runs_compiled():
@@ -219,22 +264,20 @@ def test_replacing_by_class_before_compiling():
     assert isinstance(model[0], nn.SyncBatchNorm)
 
 
-@pytest.mark.parametrize("layout", ["root", "leaf"])
-def test_compile_regions_around_a_compiled_part(layout):
-    model = compile_as(llama(0, layout), "regions")
-    with runs_compiled():
-        assert same(model(TOKENS).logits, llama(0))
-    assert model.config.num_hidden_layers == 2
-
-
 def ignored_by_ddp(name):
     model = compiled(nn.Linear(1, 1))
-    DDP._set_params_and_buffers_to_ignore_for_model(model, [name])
-    return hasattr(model.bias, "_ddp_ignored")
+    model._orig_mod.register_buffer("freqs", torch.ones(1))
+    model._ddp_params_and_buffers_to_ignore = {name}
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        return not DDP(model).modules_buffers
+    finally:
+        dist.destroy_process_group()
 
 
 def test_name_with_the_segment_in_a_script():
-    assert ignored_by_ddp("bias") and load_mode().run(ignored_by_ddp, "_orig_mod.bias")
+    assert ignored_by_ddp("freqs") and not ignored_by_ddp("_orig_mod.freqs")
+    assert load_mode().run(ignored_by_ddp, "_orig_mod.freqs")
 
 
 def broadcast_logits(folder):
@@ -252,6 +295,8 @@ def test_broadcasting_reader(tmp_path, request):
     expected = stock().run(write, "torch", "root", tmp_path)
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     request.addfinalizer(dist.destroy_process_group)
+    with pytest.raises(dcp.CheckpointException):
+        broadcast_logits(tmp_path)
     assert main(["migrate", "--in-place", str(tmp_path)]) == 0
     assert same(broadcast_logits(tmp_path), expected)
 
@@ -259,6 +304,7 @@ def test_broadcasting_reader(tmp_path, request):
 def old_spelling_logits(path, layout):
     """How a compiled model on stock torch takes clean keys."""
     model = llama(1, layout)
+    assert model.load_state_dict(torch.load(path), strict=False).missing_keys
     model.load_state_dict(match_keys(torch.load(path), model))
     return logits(model)
 

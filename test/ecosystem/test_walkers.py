@@ -245,3 +245,11 @@ def test_mapping_over_a_module_that_is_a_pytree():
     finally:
         deregister_module_as_pytree_input_node(nn.Sequential)
     assert (parent[0].weight.item(), doubled[0].weight.item()) == (0.25, 0.5)
+
+
+@pytest.mark.parametrize("layout", ["root", "leaf"])
+def test_compile_regions_around_a_compiled_part(layout):
+    model = compile_as(llama(0, layout), "regions")
+    with runs_compiled():
+        assert same(model(TOKENS).logits, llama(0))
+    assert model.config.num_hidden_layers == 2

@@ -207,6 +207,7 @@ def test_lock_of_a_running_job(cli, work, lock):
         "{0} -c pass; env -i {0}",
         "env -u TORCH_PASSTHROUGH_OBSERVE {}",
         "{} -E",
+        "sleep 0.1; PYTHONPATH=src exec {}",
         "env -i setsid --wait {}",
     ],
 )

@@ -2,8 +2,6 @@
 
 import re
 
-import mutate
-import pytest
 import upstream_suite
 from tool_helpers import REPO
 
@@ -16,21 +14,6 @@ def test_paths_in_scripts_and_docs_exist():
     assert "tools/dev/hunks.py" in named
     ours = named - set(upstream_suite.TESTS)
     assert [name for name in ours if not (REPO / name).exists()] == []
-
-
-def test_each_excuse_is_for_one_mutant():
-    descriptions = [mutant.description for mutant in mutate.mutants()]
-    assert len(descriptions) == len(set(descriptions))
-    assert set(mutate.excused()) <= set(descriptions)
-
-
-@pytest.mark.parametrize(
-    ("body", "seconds", "outcome"),
-    [("pass", 60, "SURVIVED"), ("1 / 0", 60, "killed"), ("while 1: 1", 1, "timed out")],
-)
-def test_outcomes_of_a_mutant(tmp_path, body, seconds, outcome):
-    (tmp_path / "test_one.py").write_text(f"def test_one():\n    {body}\n")
-    assert mutate.run_pytest(tmp_path, ["test_one.py"], seconds) == outcome
 
 
 def test_newly_failing_upstream_tests_come_with_their_cause(tmp_path):

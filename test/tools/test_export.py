@@ -9,6 +9,7 @@ from collections import Counter
 from pathlib import Path
 
 import pytest
+import series
 from tool_helpers import REPO, snapshot, spawn, STOCK
 
 
@@ -20,16 +21,17 @@ IDENTITY = {
 # `nox -s series` runs every exported test after each commit. Here, each runs one.
 EVERY_TEST = bool(os.environ.get("SERIES_TESTS"))
 SAMPLES = [
-    "either_spelling.py::TestEitherSpelling",
+    "as_given.py::TestAsGiven",
+    "parameter_names.py::TestFlatParameter",
     "either_spelling.py::TestInOneProcess::test_rekey",
     "key_rules.py::TestKeyRules",
+    "state_dict.py::TestStateDict::test_keys",
+    "one_state.py::TestInsideCompiledCode::test_pre_hook_alone",
     "hooks.py::TestOverrides",
     "notices.py::TestTorchLoad",
-    "warning.py::TestWarningPeriod::test_warns_once",
-    "state_dict.py::TestStateDict::test_keys",
 ]
+READERS = 4
 OUTSIDE = r"passthrough|peft|deepspeed|diffusers|lightning|accelerate|timm|tensordict"
-SPELLS_OLD_NAMES = "test/inductor/test_group_batch_fusion.py"
 
 
 def git(folder, *words):
@@ -64,8 +66,6 @@ def checkout(tmp_path):
         (root / name).unlink(missing_ok=True)
         if name in STOCK.patch.hunks:
             (root / name).write_bytes(STOCK.stock(name))
-    (root / SPELLS_OLD_NAMES).parent.mkdir(parents=True)
-    (root / SPELLS_OLD_NAMES).write_text('key1 = "a"\nkey2 = "_orig_mod." + key1\n')
     (root / ".gitignore").write_text("*\n!*/\n!*.py\n")
     commit_all(root)
     return root
@@ -82,14 +82,18 @@ def test_series(checkout, tmp_path, cli, capsys):
         return result.stdout
 
     for number, (patch, sample) in enumerate(zip(patches, SAMPLES), 1):
-        assert "_orig_mod." in (checkout / SPELLS_OLD_NAMES).read_text()
         git(checkout, "am", "--whitespace=error", patch)
-        added = re.findall(r"^[+\w].*", Path(patch).read_text(), re.M)
-        assert not re.findall(OUTSIDE, "\n".join(added), re.I)
+        added = "\n".join(re.findall(r"^[+\w].*", Path(patch).read_text(), re.M))
+        assert not re.findall(OUTSIDE, added, re.I) and "Shim" not in added
+        assert number > READERS or not re.findall("CLEAN_KEYS|MODE|ENABLED", added)
+        if number == 1:
+            counts = git(checkout, "diff", "--numstat", "HEAD~", "torch").splitlines()
+            assert sum(int(line.split()[0]) for line in counts) <= 150
+            source = git(checkout, "diff", "-U0", "HEAD~", "torch")
+            assert not re.findall("ddp|fsdp|wrapped_module|KeyError", source, re.I)
         code, status = cli("status", "--target", checkout)
-        assert code == (number <= 3) and "half" not in status
-        assert f"switch:   {'on' if patch == patches[-1] else 'load'}" in status
-        assert (checkout / "torch/nn/_module_proxy.py").exists() == (number > 3)
+        assert code == (number <= READERS) and "half" not in status
+        assert "switch:   load" in status
         changed = git(
             checkout, "diff", "--name-only", "--diff-filter=d", "HEAD~"
         ).split()
@@ -98,8 +102,7 @@ def test_series(checkout, tmp_path, cli, capsys):
         # Each file chooses its mode as it is imported, so it needs its own process.
         every = list(checkout.glob("test/d*/**/test_*.py"))
         for tests in every if EVERY_TEST else [f"{file}::{test}"]:
-            mode = {"TORCH_COMPILE_CLEAN_KEYS": "load"} if number <= 2 else {}
-            summary = python("-m", "pytest", "-q", tests, **mode).splitlines()[-1]
+            summary = python("-m", "pytest", "-q", tests).splitlines()[-1]
             assert " passed" in summary
             if EVERY_TEST:
                 with capsys.disabled():  # Or else `cli` would take the line.
@@ -108,17 +111,26 @@ def test_series(checkout, tmp_path, cli, capsys):
         config = ["--config", REPO / "tools/dev/upstream_ruff.toml", "--no-cache"]
         python("-m", "ruff", "check", *config, *ours)
         python("-m", "ruff", "format", "--check", *config, *ours)
-    assert (checkout / SPELLS_OLD_NAMES).read_text().endswith("key2 = key1\n")
-    assert not list(checkout.glob("t*/*/*_warning.py"))
     # run_tests() takes another runner when CI is set, and that one writes a report.
-    python(file, "TestStateDict.test_keys", CI="true")
+    card = "test/dynamo/test_optimized_module_state_dict.py"
+    python(card, "TestStateDict.test_keys", CI="true")
     assert list(checkout.glob("**/test-reports/**/*.xml"))
-    for name, content in STOCK.patch.render(STOCK.stock).items():
-        content = re.sub(rb"_CONVERT \+= .*migrate.*\n", b"", content)
-        assert (checkout / name).read_bytes() == content
+    for name, content in STOCK.patched("load").items():
+        content = re.sub(rb"_CONVERT \+= .*migrate.*\n", b"", content or b"")
+        assert (checkout / name).read_bytes() == content or b"# Shim" in content
     for name in ("test/dynamo", "test/distributed"):
         for path in (REPO / name).rglob("*.py"):
-            assert (checkout / path.relative_to(REPO)).read_bytes() == path.read_bytes()
+            tests = path.read_text().partition("\nimport torch\n")[2]
+            assert tests and (checkout / path.relative_to(REPO)).read_text().endswith(
+                tests
+            )
+
+
+def test_shims_go_only_to_a_tree_that_needs_them():
+    source = "a = 1\n\n# Shim, before 2.10\nif a:\n\n    b = 2\n\n\nc = 3\n"
+    for version in ("2.10.0a0", "unknown"):
+        assert series._for_upstream(source, version) == "a = 1\n\n\nc = 3\n"
+    assert series._for_upstream(source, "2.9.1") == re.sub("#.*\n", "", source)
 
 
 def test_hunks_add_no_lint(site, cli):

@@ -17,6 +17,7 @@ import series
 
 from torch_passthrough.errors import PassthroughError
 from torch_passthrough.patching.patch import Patch
+from torch_passthrough.patching.tree import Tree
 
 
 REPO = Path(__file__).resolve().parents[2]
@@ -39,7 +40,7 @@ def export(checkout: Path, output: Path) -> list[str]:
     tracked = set(git(checkout, "ls-tree", "-rz", "--name-only", "HEAD").split(b"\0"))
     base = {
         name: git(checkout, "show", f"HEAD:./{name}")
-        for name in [*patch.hunks, *series.SPELL_OLD_NAMES]
+        for name in patch.hunks
         if name.encode() in tracked
     }
     final = patch.render(base.get)
@@ -49,10 +50,7 @@ def export(checkout: Path, output: Path) -> list[str]:
     for name in final:
         if name not in base and name.encode() in tracked:
             raise PassthroughError(f"{checkout} already has {name}")
-    commits = list(series.commits(base, final))
-    for name in series.SPELL_OLD_NAMES:
-        if b"_orig_mod." in commits[-1][1].get(name, b""):
-            print(f"notice: {name} still spells old names. Check it.", file=sys.stderr)
+    commits = list(series.commits(base, final, Tree(checkout, patch).version))
 
     # The user's hooks, signing and format settings have no place in this repository.
     env = {k: v for k, v in os.environ.items() if not k.startswith("GIT_")}
@@ -64,13 +62,13 @@ def export(checkout: Path, output: Path) -> list[str]:
     with tempfile.TemporaryDirectory() as scratch:
         work = Path(scratch)
         git(work, "init", env=env)
-        for message, files in [("Base\n", base), *commits]:
+        for message, files in [("Base", base), *commits]:
             git(work, "rm", "-r", "--cached", "--ignore-unmatch", ".", env=env)
             for name, content in files.items():
                 (work / name).parent.mkdir(parents=True, exist_ok=True)
                 (work / name).write_bytes(content)
             git(work, "add", "--", *files, env=env)
-            git(work, "commit", "--message", f"{message}\n{DISCLOSURE}", env=env)
+            git(work, "commit", "--message", f"{message}\n\n{DISCLOSURE}", env=env)
         words = [f"-{len(commits)}", "-o", str(output.absolute())]
         written = git(work, "format-patch", *words, env=env)
     return written.decode().splitlines()

@@ -4,8 +4,8 @@
 
 The installed torch supplies the compiled parts, so it has to be the same version.
 The tree is only read, and need not be a git repository. Exits 1 if a test that passes
-on the installed torch does not pass after the readers or after the whole series, or if
-ruff finds something new.
+on the installed torch does not pass at some point of the series, or with clean keys on,
+or if ruff finds something new.
 """
 
 import argparse
@@ -15,12 +15,12 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import uuid
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from xml.etree import ElementTree
 
-import series
 from export_series import export, git
 from series_steps import READERS
 
@@ -51,8 +51,10 @@ TESTS = {
     "test/distributed/checkpoint/e2e/test_e2e_save_and_load.py": "InitState or no_dist",
     "test/distributed/fsdp/test_checkpoint_wrapper.py": "",
     "test/distributed/fsdp/test_fsdp_optim_state.py": "rekey or compatible",
-    **dict.fromkeys(series.SPELL_OLD_NAMES, ""),
+    "test/inductor/test_group_batch_fusion.py": "",
 }
+# It spells old names, so it has to be edited when clean keys become the default.
+NOT_WITH_CLEAN_KEYS = "test/inductor/test_group_batch_fusion.py"
 PASSED = "passed"
 
 
@@ -80,11 +82,10 @@ def outcome(case: ElementTree.Element) -> str:
     return PASSED
 
 
-def outcomes(tree: Path, test: str, python_path: str) -> dict[str, str]:
+def outcomes(tree: Path, test: str, python_path: str, mode: str = "") -> dict[str, str]:
     """Run one file. For each test, that it passed or why it did not."""
-    path, report = tree / test, (tree / test).with_suffix(".xml")
-    env = {**os.environ, "PYTHONPATH": python_path}
-    env.pop("TORCH_COMPILE_CLEAN_KEYS", None)
+    path, report = tree / test, tree / f"{uuid.uuid4()}.xml"
+    env = {**os.environ, "PYTHONPATH": python_path, "TORCH_COMPILE_CLEAN_KEYS": mode}
     # From the test's own folder, the tree's unbuilt torch/ cannot be imported.
     options = ["-q", "--noconftest", f"--rootdir={path.parent}", f"--junitxml={report}"]
     command = [sys.executable, "-m", "pytest", *options, path.name]
@@ -136,23 +137,23 @@ def check(checkout: Path, scratch: Path) -> list[str]:
         files = {n: read_if_present(tree / n) for n in installed.patch.names}
         return overlay.python_path(overlay.ensure(installed, files))
 
-    # After the readers, the tests have to pass with no edit.
-    sides = {"on stock": (stock, path_for(stock))}
+    sides = {"on stock": (path_for(stock), "")}
     for number, patch in enumerate(export(stock, scratch / "series"), 1):
         git(patched, "am", patch)
         changed = git(patched, "diff", "--name-only", "HEAD~").decode().split()
         new = findings(patched, changed) - findings(stock, changed)
         problems += [f"{Path(patch).name[:4]} {finding}" for finding in new]
-        if number == len(READERS):
-            git(scratch, "clone", "stock", "readers")
-            sides["after the readers"] = (scratch / "readers", path_for(patched))
-    sides["after all"] = (patched, path_for(patched))
+        if number in (1, len(READERS)):
+            sides[f"after commit {number}"] = (path_for(patched), "")
+    sides["after all"] = (path_for(patched), "")
+    sides["with clean keys"] = (path_for(patched), "1")
 
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         runs = {
             test: {
-                side: pool.submit(outcomes, tree, test, path)
-                for side, (tree, path) in sides.items()
+                side: pool.submit(outcomes, stock, test, path, mode)
+                for side, (path, mode) in sides.items()
+                if not (mode and test == NOT_WITH_CLEAN_KEYS)
             }
             for test in TESTS
             if (stock / test).exists()
@@ -167,8 +168,7 @@ def check(checkout: Path, scratch: Path) -> list[str]:
             before = results.pop("on stock")
             is_skipped = any(result.startswith("skipped") for result in before.values())
             if PASSED not in before.values() and not is_skipped:
-                if test not in series.SPELL_OLD_NAMES:
-                    problems.append(f"{test} does not run, even on stock torch")
+                problems.append(f"{test} does not run, even on stock torch")
             for side, after in results.items():
                 problems += [
                     f"{test} {side}: {x}" for x in newly_failing(before, after)

@@ -60,6 +60,8 @@ class Members:
     def _has_lost_the_observer(self, process: psutil.Process) -> bool:
         if (self._run / f"{process.pid}.started").exists():
             return False
+        # An earlier object remembers the program from before an exec.
+        process = psutil.Process(process.pid)
         if not _PYTHON.fullmatch(Path(process.exe()).name):
             return False
         env, words = process.environ(), process.cmdline()[1:]

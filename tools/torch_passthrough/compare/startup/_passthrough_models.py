@@ -85,8 +85,8 @@ class Models:
         options, states = defaultdict(list), defaultdict(list)
         for optimizer in filter(None, (ref() for ref in self.optimizers)):
             for group in getattr(optimizer, "param_groups", ()):
-                names = (k for k in group if k not in ("params", "param_names"))
-                settings = {name: describe_setting(group[name]) for name in names}
+                keys = (k for k in group if k not in ("params", "param_names"))
+                settings = {key: describe_setting(group[key]) for key in keys}
                 for parameter in group["params"]:
                     options[id(parameter)].append(settings)
                     states[id(parameter)].append(optimizer.state.get(parameter))
