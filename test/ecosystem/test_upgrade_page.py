@@ -150,7 +150,7 @@ def hotswapped_logits(folder, inner):
 
 def test_hotswap_adapter(tmp_path):
     lora(1).save_pretrained(tmp_path)
-    with pytest.raises(RuntimeError, match="Hot swapping"):
+    with pytest.raises(KeyError, match="_orig_mod.base_model"):
         hotswapped_logits(tmp_path, inner=False)
     assert same(hotswapped_logits(tmp_path, inner=True), lora(1))
     assert same(load_mode().run(hotswapped_logits, tmp_path, False), lora(1))

@@ -10,6 +10,7 @@ import contextlib
 import gc
 import io
 import os
+import pickle
 import shutil
 import statistics
 import subprocess
@@ -128,11 +129,12 @@ def migrate(folder: Path) -> None:
     state = {f"_orig_mod.layers.{i}.w": torch.rand(n) for i, n in enumerate(sizes)}
     torch.save(state, folder / "m.pt")
     safetensors.torch.save_file(state, folder / "m.safetensors")
+    os.sync()
     for path in sorted(folder.iterdir()):
         ours, copy = (
             partial(convert, path, f) for f in (commands.convert, shutil.copy)
         )
-        report(f"migrate 1 GB of {path.suffix} / a copy", ours, copy, 4)
+        report(f"migrate 1 GB of {path.suffix} / a copy", ours, copy, 6)
 
     def in_place(source: Path, target: Path) -> None:
         commands.convert_in_place(shutil.copytree(source, target))
@@ -144,6 +146,21 @@ def migrate(folder: Path) -> None:
             torch.save({"_orig_mod.w": torch.ones(1)}, many / f"{i}.pt")
         jobs.append(partial(convert, many, in_place))
     report("migrate --in-place of 4,000 files / of 400", jobs[0], jobs[1], 1)
+
+
+def dcp_metadata(folder: Path) -> None:
+    import torch
+    from torch.distributed.checkpoint.state_dict_saver import save
+
+    state = {f"_orig_mod.{i}.w": torch.ones(1) for i in range(7_200)}
+    save(state, checkpoint_id=folder, no_dist=True)
+
+    def check() -> None:
+        with contextlib.redirect_stdout(io.StringIO()):
+            commands.check([folder], print)
+
+    unpickle = partial(pickle.loads, (folder / ".metadata").read_bytes())
+    report("migrate --check of DCP metadata / pickle.loads", check, unpickle, 3)
 
 
 def main() -> None:
@@ -166,6 +183,7 @@ def main() -> None:
     report("import torch under `run` / stock", ours, theirs, 10)
     with tempfile.TemporaryDirectory() as scratch:
         migrate(Path(scratch))
+        dcp_metadata(Path(scratch, "dcp"))
 
 
 if __name__ == "__main__":

@@ -38,7 +38,7 @@ def _shared(name: str) -> Any:
     """A property for the module's attribute."""
 
     def read(self: ModuleProxy) -> Any:
-        return getattr(self._orig_mod, name)
+        return getattr(own_vars(self)[SEGMENT], name)
 
     def write(self: ModuleProxy, value: Any) -> None:
         setattr(self._orig_mod, name, value)
@@ -64,9 +64,11 @@ class ModuleProxy(Wrapper, Module):
             raise AttributeError(SEGMENT)
         # Some tools note the module in the wrapper's __dict__, which is the module's.
         # A loop that unwraps by this name would never end.
-        noted = own_vars(module).get(SEGMENT)
-        if isinstance(noted, Module) and own_vars(noted).get(SEGMENT) is module:
-            del own_vars(module)[SEGMENT]
+        if SEGMENT in (shared := own_vars(module)) and isinstance(
+            shared[SEGMENT], Module
+        ):
+            if own_vars(shared[SEGMENT]).get(SEGMENT) is module:
+                del shared[SEGMENT]
         return module
 
     @_orig_mod.setter

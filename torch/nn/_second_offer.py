@@ -71,9 +71,9 @@ class GuardedOffer(Offer):
 
 
 def _has_real_child(module: Any) -> bool:
-    if is_wrapper(module):
-        return _has_real_child(module._orig_mod)
-    return SEGMENT in module._modules
+    if SEGMENT not in module._modules:
+        return False
+    return not is_wrapper(module) or _has_real_child(module._modules[SEGMENT])
 
 
 def _split(name: str) -> tuple[str, str]:
@@ -124,23 +124,44 @@ class Loader(_either_spelling.Loader):
         keys = [key for key in self.keys if isinstance(key, str)]
         return set(keys).difference(without_root_ddp(self.model, keys))
 
-    def load(self, module: Any, state: Any, prefix: str, meta: Any, *args: Any) -> None:
+    def load(  # type: ignore[override]
+        self,
+        module: Any,
+        state: Any,
+        prefix: str,
+        meta: Any,
+        strict: bool,
+        missing: list[str],
+        unexpected: list[str],
+        errors: list[str],
+    ) -> None:
+        args = (state, prefix, meta, strict, missing, unexpected, errors)
+        # Most modules edit no dict, and so are quicker without an Offer.
         if SEGMENT in module._modules and _has_real_child(module):
             self.needs_own_versions = True
-        elif not has_own_code(module):
-            # Most modules edit no dict and reject no key, and so need no Offer.
-            _, missing, unexpected, errors = args
+        elif has_own_code(module):
+            pass
+        elif SEGMENT in module._modules:
+            return self._load_wrapper(module, args)
+        else:
             ends = len(missing), len(unexpected), len(errors)
-            token = offered_to.set(module)
-            try:
-                module._load_from_state_dict(state, prefix, meta, *args)
-            finally:
-                offered_to.reset(token)
-            if not (rejected := unexpected[ends[1] :]):
-                return
+            module._load_from_state_dict(*args)
+            if len(unexpected) == ends[1]:
+                return None
+            self.move(state, self.without_segment(unexpected[ends[1] :], prefix))
             del missing[ends[0] :], unexpected[ends[1] :], errors[ends[2] :]
-            self.move(state, self.without_segment(rejected, prefix))
-        super().load(module, state, prefix, meta, *args)
+        return super().load(module, *args)
+
+    def _load_wrapper(self, wrapper: Any, args: tuple[Any, ...]) -> None:
+        state, prefix, *_, unexpected, _ = args
+        end, token = len(unexpected), offered_to.set(wrapper)
+        try:
+            wrapper._load_from_state_dict(*args)
+        finally:
+            offered_to.reset(token)
+        if rejected := unexpected[end:]:
+            moved = self.move(state, with_segment(wrapper, state, prefix))
+            unexpected[end:] = [self.given_name(k) for k in rejected if k not in moved]
 
     def find_version(self, offer: Offer) -> None:
         module, path = offer.module, offer.prefix[:-1]
@@ -160,9 +181,8 @@ class Loader(_either_spelling.Loader):
         else:
             rejected = super().place(offer)
 
-        if _has_real_child(module) and (
-            new_keys := _around_real_child(offer, rejected)
-        ):
+        has_real_child = self.needs_own_versions and _has_real_child(module)
+        if has_real_child and (new_keys := _around_real_child(offer, rejected)):
             # If a hook has renamed or taken any key, it knows them better.
             given = {key: self.given_name(key) for key in offer.given}
             if set(given.values()).issubset(map(self.given_name, state_dict)):
