@@ -136,21 +136,20 @@ class Loader(_either_spelling.Loader):
         errors: list[str],
     ) -> None:
         args = (state, prefix, meta, strict, missing, unexpected, errors)
-        # Most modules edit no dict, and so are quicker without an Offer.
-        if SEGMENT in module._modules and _has_real_child(module):
+        has_real_child = SEGMENT in module._modules and _has_real_child(module)
+        if has_real_child:
             self.needs_own_versions = True
-        elif has_own_code(module):
-            pass
+        if has_real_child or has_own_code(module):
+            super().load(module, *args)
         elif SEGMENT in module._modules:
-            return self._load_wrapper(module, args)
-        else:
+            self._load_wrapper(module, args)
+        else:  # Most modules edit no dict, and are quicker without an Offer.
             ends = len(missing), len(unexpected), len(errors)
             module._load_from_state_dict(*args)
-            if len(unexpected) == ends[1]:
-                return None
-            self.move(state, self.without_segment(unexpected[ends[1] :], prefix))
-            del missing[ends[0] :], unexpected[ends[1] :], errors[ends[2] :]
-        return super().load(module, *args)
+            if len(unexpected) > ends[1]:
+                self.move(state, self.without_segment(unexpected[ends[1] :], prefix))
+                del missing[ends[0] :], unexpected[ends[1] :], errors[ends[2] :]
+                super().load(module, *args)
 
     def _load_wrapper(self, wrapper: Any, args: tuple[Any, ...]) -> None:
         state, prefix, *_, unexpected, _ = args
@@ -200,8 +199,9 @@ class Loader(_either_spelling.Loader):
                 return offer.make_again()
             raise
         # Torch's quantized modules reject nothing. Their children fail instead.
-        if offer.module._load_from_state_dict.__module__.startswith("torch.ao."):
-            if self.move(offer.given, self.without_segment(offer.given, offer.prefix)):
+        if type(offer.module)._load_from_state_dict.__module__.startswith("torch.ao."):
+            left = [key for key in offer.given if key in offer.state_dict]
+            if self.move(offer.given, self.without_segment(left, offer.prefix)):
                 return offer.make_again()
         return rejected
 
