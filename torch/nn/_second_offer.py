@@ -124,7 +124,7 @@ class Loader(_either_spelling.Loader):
         keys = [key for key in self.keys if isinstance(key, str)]
         return set(keys).difference(without_root_ddp(self.model, keys))
 
-    def load(  # type: ignore[override]
+    def load(
         self,
         module: Any,
         state: Any,
