@@ -18,7 +18,6 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from torch.testing._internal.common_utils import TestCase
 
 
 TIMEOUT = 300
@@ -94,6 +93,9 @@ def _run_test(file, class_name, name):
 
 def in_load_mode(cls):
     """Run all tests of this class in one process, where the switch is at "load"."""
+    # Not at the top, where every child process would wait for it.
+    from torch.testing._internal.common_utils import TestCase
+
     if os.environ.get("TORCH_COMPILE_CLEAN_KEYS") == "load":
         return cls
     place = (Path(inspect.getfile(cls)).stem, cls.__name__)

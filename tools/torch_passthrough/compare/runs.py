@@ -24,7 +24,7 @@ from torch_passthrough.errors import PassthroughError
 
 # How long to wait for a further rank. Some may be on other machines.
 _PATIENCE_SECONDS = 60
-_POLL_SECONDS = 0.01
+_POLL_SECONDS = 0.02
 _SHOWN_LINES = 40
 _LAUNCHER_REPORT = re.compile(r"elastic.*(failed \(exitcode|Sending process)")
 
