@@ -130,9 +130,10 @@ def regenerate(folder: Path, base: Tree, others: list[Tree], repo: Path) -> None
         if (stock := stock_file(base, name)) is None:
             continue  # New files are edited in the repository itself.
         diffs[name] = None
-        if content != stock:
+        known = base.patch.hunks.get(name, [])
+        # If all its hunks are for other versions, the file is as it was.
+        if content != stock or (known and apply_hunks(name, stock, known) == stock):
             stocks = [split_lines(stock_file(t, name) or b"") for t in [base, *others]]
-            known = base.patch.hunks.get(name, [])
             diffs[name] = make_diff(name, stocks, split_lines(content), known)
     for name, diff in diffs.items():
         target = repo / f"{name}.patch"
