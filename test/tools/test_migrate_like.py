@@ -50,8 +50,12 @@ def saved_back(back, tmp_path):
     return run
 
 
+def read(path):
+    return torch.load(path, weights_only=False)
+
+
 def resumed_output(path, layout):
-    (model := build(layout, seed=1)).load_state_dict(torch.load(path)["state_dict"])
+    (model := build(layout, seed=1)).load_state_dict(read(path)["state_dict"])
     return output(model)
 
 
@@ -62,7 +66,7 @@ def test_there_and_back(migrate, back, tmp_path, layout, zipped):
     stock().run(write_training_run, old := tmp_path / "old.pt", layout, options)
     write_training_run(new := tmp_path / "new.pt", layout, options)
     for path in (back(old, migrate(old)), back(old, new)):
-        assert_same(torch.load(path), torch.load(old))
+        assert_same(read(path), read(old))
         assert (
             stock()
             .run(resumed_output, path, layout)
