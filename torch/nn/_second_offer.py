@@ -70,10 +70,10 @@ class GuardedOffer(Offer):
         return super().make_again()
 
 
-def _has_real_child(module: Any) -> bool:
+def _has_own_real_child(module: Any) -> bool:
     if SEGMENT not in module._modules:
         return False
-    return not is_wrapper(module) or _has_real_child(module._modules[SEGMENT])
+    return not is_wrapper(module) or _has_own_real_child(module._modules[SEGMENT])
 
 
 def _split(name: str) -> tuple[str, str]:
@@ -136,7 +136,7 @@ class Loader(_either_spelling.Loader):
         errors: list[str],
     ) -> None:
         args = (state, prefix, meta, strict, missing, unexpected, errors)
-        has_real_child = SEGMENT in module._modules and _has_real_child(module)
+        has_real_child = SEGMENT in module._modules and _has_own_real_child(module)
         if has_real_child:
             self.needs_own_versions = True
         if has_real_child or has_own_code(module):
@@ -180,7 +180,7 @@ class Loader(_either_spelling.Loader):
         else:
             rejected = super().place(offer)
 
-        has_real_child = self.needs_own_versions and _has_real_child(module)
+        has_real_child = self.needs_own_versions and _has_own_real_child(module)
         if has_real_child and (new_keys := _around_real_child(offer, rejected)):
             # If a hook has renamed or taken any key, it knows them better.
             given = {key: self.given_name(key) for key in offer.given}
