@@ -12,7 +12,9 @@ import pytest
 from tool_helpers import REPO, snapshot, STOCK
 
 
-ENV = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+# nox sets uv's variables, which would make it install into the tests' own environment.
+HIDDEN = ("PYTHONPATH", "UV_PROJECT_ENVIRONMENT", "UV_PYTHON")
+ENV = {name: value for name, value in os.environ.items() if name not in HIDDEN}
 
 
 def call(*words, **options):
