@@ -36,7 +36,8 @@ def tests(session: nox.Session, torch: str) -> None:
         "test/stock",
         "test/tools",
     ]
-    env = {"PYTORCH_TEST_WITH_SLOW": "1"}  # Every wrapper with every placement.
+    # Every wrapper with every placement, and a kill at every step of `apply`.
+    env = {"PYTORCH_TEST_WITH_SLOW": "1"}
     session.run("pytest", "-q", "-n", "2", "--dist", "loadfile", *folders, env=env)
 
 

@@ -19,6 +19,7 @@ from tool_helpers import (
     spawn,
 )
 
+from torch.testing._internal.common_utils import TEST_WITH_SLOW
 from torch_passthrough.patching import install
 from torch_passthrough.patching.patch import Hunk, Patch
 
@@ -155,7 +156,7 @@ def test_kill_at_any_step(site, tmp_path, cli, monkeypatch, command):
         cli("revert" if command == "apply" else "apply", "--target", site)
     start, verb = snapshot(site), "revert" if command == "revert" else "apply"
     # nox tries every step. An odd stride still meets both flushes and renames.
-    for step in itertools.count(0, 1 if os.getenv("PYTORCH_TEST_WITH_SLOW") else 5):
+    for step in itertools.count(0, 1 if TEST_WITH_SLOW else 5):
         tree = shutil.copytree(site, tmp_path / f"{step}")
         if not killed_at(step, verb, "--target", tree):
             break

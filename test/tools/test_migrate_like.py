@@ -43,9 +43,7 @@ def saved_back(back, tmp_path):
     def run(old, new, **options):
         torch.save(old, tmp_path / "old.pt")
         torch.save(new, tmp_path / "new.pt", **options)
-        return torch.load(
-            back(tmp_path / "old.pt", tmp_path / "new.pt"), weights_only=False
-        )
+        return read(back(tmp_path / "old.pt", tmp_path / "new.pt"))
 
     return run
 
