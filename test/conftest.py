@@ -26,8 +26,6 @@ NEEDS_TORCH = {
     "test_hook_changes_nothing_but_the_call_use_vmap": "2.13",
     # On the CPU, its eager twin fails in the backward pass.
     "test_fsdp2_finds_compiled_modules": "2.7",
-    # The overlay of `compare` does not have STREAM_METHODS.
-    "test_until_save_on_ranks_of_fsdp2": "2.7",
 }
 STREAM_METHODS = b"""
 # FSDP2 calls these on the CPU too, where there is nothing to wait for.

@@ -65,12 +65,6 @@ def _install(args: argparse.Namespace) -> int:
     return 0
 
 
-def _compare(args: argparse.Namespace) -> int:
-    from torch_passthrough.compare import command
-
-    return command.compare(_command(args), args.mode, args.until == "save")
-
-
 def _migrate(args: argparse.Namespace) -> int:
     from torch_passthrough.migrate import commands
 
@@ -115,27 +109,6 @@ def _parser() -> argparse.ArgumentParser:
     )
     run.add_argument("words", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
     run.set_defaults(handler=_run)
-    compare = add(
-        "compare",
-        "run a command without and with the patch, and report what differs",
-        "%(prog)s [--mode MODE] [--until save] -- COMMAND...",
-    )
-    compare.add_argument(
-        "--mode", choices=_MODES[1:], default="1", help="the mode to check (default: 1)"
-    )
-    compare.add_argument(
-        "--until",
-        choices=["save"],
-        help="go on to the end of the first save after an optimizer step",
-    )
-    compare.epilog = (
-        "The command really runs, two to five times, up to its first optimizer step. "
-        "From Python, it changes no file that exists, and what it makes is removed. "
-        "Other programs and experiment trackers are not guarded. Exit 0 for the same, "
-        "1 for a difference, and 2 if it cannot tell."
-    )
-    compare.add_argument("words", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
-    compare.set_defaults(handler=_compare)
     for name, summary in (
         ("apply", "patch the installed torch"),
         ("revert", "undo `apply`"),
@@ -198,8 +171,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         status: int = args.handler(args)
     except (PassthroughError, OSError) as error:
         _complain(error)
-        # For these two, 1 means that they found something.
-        return 2 if args.command in ("migrate", "compare") else 1
+        # For `migrate`, 1 means that it found something.
+        return 2 if args.command == "migrate" else 1
     except KeyboardInterrupt:
         _complain("interrupted. Run the same command again to finish.")
         return 130

@@ -1,1 +1,0 @@
-"""``torch-passthrough compare``: does a script do the same with the patch?"""
