@@ -15,7 +15,6 @@ from torch_passthrough.patching.tree import installed_root, Tree
 
 
 REPO = Path(__file__).resolve().parents[1]
-FIRST_RELEASE = "159fc69"
 
 # The tests that go upstream are written for the newest torch. Older ones need these.
 NEEDS_TORCH = {
@@ -93,10 +92,14 @@ def release(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def first_release_torch(release):
-    """A process whose torch has the first release's patch."""
-    from clean_keys_processes import Processes
+def released_torch(release):
+    """For a commit, a process whose torch has that release's patch."""
+    from mode_processes import Processes
 
-    tree = Tree(installed_root(), Patch.load(release(FIRST_RELEASE)))
-    path = overlay.python_path(overlay.ensure(tree, tree.patched()))
-    return Processes(1, {**os.environ, "PYTHONPATH": path})
+    @functools.cache
+    def start(commit):
+        tree = Tree(installed_root(), Patch.load(release(commit)))
+        path = overlay.python_path(overlay.ensure(tree, tree.patch.render(tree.stock)))
+        return Processes(1, {**os.environ, "PYTHONPATH": path})
+
+    return start

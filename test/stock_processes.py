@@ -3,7 +3,10 @@
 import functools
 import os
 
-from clean_keys_processes import in_mode, Processes
+from mode_processes import in_mode, Processes
+
+
+RELEASES = ["159fc69", "f6e017e", "9c16e28", "9ddde06"]
 
 
 def stock_environment():

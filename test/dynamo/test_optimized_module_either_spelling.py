@@ -1,6 +1,6 @@
 # Owner(s): ["module: dynamo"]
 
-"""Any model loads clean keys and old keys. See Note [Either spelling]."""
+"""Any model loads clean keys and old keys. See Note [Keys of compiled modules]."""
 
 import copy
 import gc
@@ -20,11 +20,11 @@ from torch.testing._internal.common_utils import (
 
 
 sys.path.append(os.path.dirname(os.path.abspath(__file__)))
-from clean_keys_models import (
+from compiled_models import (
     build,
     build_tree,
-    CleanKeysTestCase,
     compiled,
+    CompiledTestCase,
     LAYOUTS,
     load_by_own_recursion,
     no_warnings,
@@ -36,7 +36,7 @@ from clean_keys_models import (
     wrap,
     WRAPPED,
 )
-from clean_keys_processes import in_load_mode
+from mode_processes import runs_in
 
 
 OLD = "_orig_mod."
@@ -55,9 +55,9 @@ FIXES = {
 }
 
 
-@in_load_mode
+@runs_in("load")
 @instantiate_parametrized_tests
-class TestEitherSpelling(CleanKeysTestCase):
+class TestEitherSpelling(CompiledTestCase):
     @parametrize("source", LAYOUTS)
     def test_any_layout_loads_any_other(self, source):
         state = saved(source)
@@ -143,16 +143,7 @@ class TestEitherSpelling(CleanKeysTestCase):
         self.assertEqual(model.load_state_dict(saved(source), False), ([], extra))
         self.assertHasWeightsOf(model, seed=0)
 
-    def test_hook_at_a_former_wrapper_is_called_again(self):
-        model, seen = nn.Sequential(nn.PReLU()), []
-        for module in (model, model[0]):
-            module.register_load_state_dict_pre_hook(lambda _, s, *a: seen.append([*s]))
-            module.register_load_state_dict_post_hook(lambda _, k: seen.append([*k[0]]))
-        model.load_state_dict({f"0.{OLD}weight": torch.ones(1)})
-        given = [f"0.{OLD}weight"]
-        self.assertEqual(seen, [given, given, ["0.weight"], [], []])
-
-    def test_second_offer_has_the_given_values(self):
+    def test_hook_that_renames_and_converts(self):
         def hook(module, state, *args):
             for key in list(state):
                 state[key.replace("gamma", "weight")] = state.pop(key) * 2

@@ -1,6 +1,6 @@
 # Owner(s): ["module: dynamo"]
 
-"""Compiled and eager models load each other's checkpoints. See Note [Clean keys]."""
+"""Compiled and eager models load each other's checkpoints. See Note [Keys of compiled modules]."""
 
 import itertools
 import os
@@ -20,7 +20,7 @@ from torch.testing._internal.inductor_utils import HAS_CPU
 
 
 sys.path.append(os.path.dirname(os.path.abspath(__file__)))
-from clean_keys_processes import in_mode
+from mode_processes import in_mode, runs_in
 
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -123,6 +123,7 @@ def join_group(store, rank, size):
 needs_inductor = unittest.skipUnless(HAS_CPU, "needs a C++ compiler")
 
 
+@runs_in("1")
 class TestStateDict(TestCase):
     def test_keys(self):
         model = torch.compile(nn.Sequential(torch.compile(nn.BatchNorm1d(1))))
@@ -147,6 +148,7 @@ class TestStateDict(TestCase):
         check_round_trip("clean", "inductor")
 
 
+@runs_in("1")
 @unittest.skipUnless(dist.is_available(), "needs torch.distributed")
 class TestOnRanks(MultiProcessTestCase):
     @property

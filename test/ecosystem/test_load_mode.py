@@ -27,7 +27,7 @@ from transformers.trainer_utils import load_sharded_checkpoint
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from clean_keys_models import compiled
+from compiled_models import compiled
 from stock_processes import load_mode, load_mode_ranks, stock, stock_ranks
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel as DDP

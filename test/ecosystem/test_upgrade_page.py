@@ -26,7 +26,7 @@ from transformers.trainer_utils import load_sharded_checkpoint
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from clean_keys_models import compiled
+from compiled_models import compiled
 from stock_processes import load_mode, stock
 from torch import nn
 from torch.distributed.checkpoint import format_utils

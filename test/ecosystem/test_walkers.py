@@ -21,7 +21,7 @@ from torchao.quantization import Int8WeightOnlyConfig, quantize_
 
 import torch
 import torch.distributed as dist
-from clean_keys_models import compiled
+from compiled_models import compiled
 from stock_processes import ranks, stock
 from torch import nn
 from torch._export.utils import (

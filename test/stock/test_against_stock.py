@@ -6,11 +6,10 @@ import io
 import logging
 import os
 import pickle
-import subprocess
-import sys
 from unittest import mock
 
 import pytest
+import test_flat_parameter_names
 from compiled_runs import (
     batch,
     resume_fsdp1_run,
@@ -27,7 +26,7 @@ from test_compiled_checkpoint_keys import checkpointed, write_as_2_3, write_mode
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from clean_keys_models import (
+from compiled_models import (
     build,
     compiled,
     LAYOUTS,
@@ -40,11 +39,12 @@ from stock_processes import (
     load_mode,
     load_mode_ranks,
     ranks,
+    RELEASES,
     stock,
     stock_ranks,
     switched_off,
 )
-from test_optimized_module_as_given import check_same, outcomes
+from test_optimized_module_random_hooks import check_same, outcomes
 from torch.distributed.checkpoint.state_dict import (
     get_model_state_dict,
     get_state_dict,
@@ -246,10 +246,10 @@ def test_checkpoint_loads_into_every_layout(source):
         assert output(model).equal(output(build()))
 
 
-@pytest.mark.parametrize("writer", ["stock", "first release"])
+@pytest.mark.parametrize("writer", ["stock", *RELEASES])
 @pytest.mark.parametrize("layout", WRAPPED)
-def test_whole_model_is_unpickled_compiled(first_release_torch, writer, layout):
-    processes = stock() if writer == "stock" else first_release_torch
+def test_whole_model_is_unpickled_compiled(released_torch, writer, layout):
+    processes = stock() if writer == "stock" else released_torch(writer)
     model = processes.run(build, layout)
     assert [type(m) for m in model.modules()] == [
         type(m) for m in build(layout).modules()
@@ -258,8 +258,44 @@ def test_whole_model_is_unpickled_compiled(first_release_torch, writer, layout):
     assert output(model).equal(output(build()))
 
 
-def test_checkpoint_of_the_first_release(first_release_torch):
-    state = first_release_torch.run(saved, "nested")
+def add_one(module, args, output):
+    return output + 1
+
+
+@pytest.mark.parametrize("layout", ["root", "blocks"])
+def test_whole_model_is_unpickled_on_stock(layout):
+    model = build(layout)
+    model.blocks[0].register_forward_hook(add_one)
+    model.blocks[1].earlier_forward = model.blocks[1].forward
+    assert stock().run(output, model).equal(output(model))
+
+
+def read_safely(data):
+    state = torch.load(io.BytesIO(data), weights_only=True)
+    return type(state).__name__, list(state), list(state._metadata)
+
+
+def test_our_dicts_open_on_stock():
+    for state in (saved("root"), stock().run(saved, "root")):
+        assert type(state).__name__ != "OrderedDict"
+        torch.save(state, file := io.BytesIO())
+        expected = ("OrderedDict", list(state), list(state._metadata))
+        assert stock().run(read_safely, file.getvalue()) == expected
+
+
+def flat_parameter_names():
+    test_flat_parameter_names.TestFlatParameter(
+        "test_each_weight_keeps_its_name"
+    ).debug()
+
+
+def test_flat_parameter_names_with_old_keys():
+    switched_off().run(flat_parameter_names)
+
+
+@pytest.mark.parametrize("commit", RELEASES)
+def test_checkpoint_of_a_release(released_torch, commit):
+    state = released_torch(commit).run(saved, "nested")
     (model := build("blocks", seed=1)).load_state_dict(state)
     assert list(state) == list(saved()) and output(model).equal(output(build()))
 
@@ -321,27 +357,17 @@ def test_scripted_module_inside_a_wrapper():
         torch.nn.init.zeros_(model[0].bias)
 
 
-@pytest.mark.skipif(torch.__version__ < "2.13", reason="torch.load cannot read them")
-def test_notice_for_a_safetensors_file(tmp_path, caplog, monkeypatch):
-    from safetensors.torch import save_file
+def test_safetensors_take_our_dicts(tmp_path):
+    from safetensors.torch import load_file, save_file
 
-    monkeypatch.setattr(torch.nn._old_key_notices, "_has_noticed_file", False)
-    save_file({"_orig_mod.w": torch.ones(1)}, tmp_path / "m.safetensors")
-    assert list(torch.load(tmp_path / "m.safetensors")) == ["_orig_mod.w"]
-    assert "will skip them" in caplog.text
+    state = compiled(torch.nn.Linear(1, 1)).state_dict()
+    save_file(state, path := tmp_path / "m.safetensors")
+    assert_close(load_file(path), dict(state))
+    if torch.__version__ >= "2.13":  # Before that, torch.load cannot read them.
+        save_file({"_orig_mod.w": torch.ones(1)}, path)
+        assert torch.load(path)["w"] == 1
 
 
-def test_notice_is_visible_by_default_and_is_no_warning(tmp_path):
-    torch.save(stock().run(saved, "root"), tmp_path / "m.pt")
-    code = "import sys, torch; torch.load(sys.argv[1]); torch.load(sys.argv[1])"
-    command = [
-        sys.executable,
-        "-W",
-        "error::UserWarning",
-        "-c",
-        code,
-        tmp_path / "m.pt",
-    ]
-    result = subprocess.run(command, capture_output=True, text=True, check=True)
-    assert result.stderr.count("will skip them") == 1
-    assert "torch-passthrough migrate" in result.stderr
+def test_default_mode_has_clean_keys():
+    assert "TORCH_COMPILE_CLEAN_KEYS" not in os.environ
+    assert list(compiled(torch.nn.PReLU()).state_dict()) == ["weight"]

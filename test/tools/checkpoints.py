@@ -7,7 +7,7 @@ from safetensors.torch import save_file
 from tool_helpers import one_error, snapshot
 
 import torch
-from clean_keys_models import build
+from compiled_models import build
 
 
 def write_training_run(path, layout, options):

@@ -6,7 +6,7 @@ import pytest
 from checkpoints import assert_same
 
 import torch
-from clean_keys_models import build, LAYOUTS, output, saved, with_own_child, wrap
+from compiled_models import build, LAYOUTS, output, saved, with_own_child, wrap
 from stock_processes import load_mode, stock, switched_off
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import (
     checkpoint_wrapper,
@@ -45,7 +45,7 @@ def saved_checkpointed():
     return wrap(build(), "blocks.0", checkpoint_wrapper).state_dict()
 
 
-def matched_with_a_real_child(state, paths):
+def matched_with_a_own_child(state, paths):
     model = with_own_child(paths, clash=True)
     model.load_state_dict(match_keys(state, model))
     return list(model.state_dict().values())
@@ -73,9 +73,9 @@ def test_match_keys_under_activation_checkpointing(run, target):
 
 
 @pytest.mark.parametrize("paths", [[], ["outer"], ["outer._orig_mod", ""]])
-def test_match_keys_keeps_a_real_child(run, paths):
+def test_match_keys_keeps_a_own_child(run, paths):
     state = with_own_child([], clash=True).state_dict()
-    assert_same(run(matched_with_a_real_child, state, paths), list(state.values()))
+    assert_same(run(matched_with_a_own_child, state, paths), list(state.values()))
 
 
 def test_bad_input():

@@ -12,7 +12,7 @@ from test_migrate_dcp import contents, dcp_save, training_state
 from tool_helpers import one_error, snapshot
 
 import torch
-from clean_keys_models import build, compiled, output, WRAPPED
+from compiled_models import build, compiled, output, WRAPPED
 from stock_processes import ranks, stock, stock_ranks
 
 

@@ -11,7 +11,7 @@ from hypothesis import given, HealthCheck, settings
 from hypothesis import strategies as st
 
 import torch
-from clean_keys_models import build, output
+from compiled_models import build, output
 from stock_processes import stock
 
 

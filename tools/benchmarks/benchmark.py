@@ -6,7 +6,9 @@ Run it with an unpatched torch installed. The two sides of a ratio take turns, a
 the ratio is the median over those pairs.
 """
 
+import ast
 import contextlib
+import functools
 import gc
 import io
 import os
@@ -28,6 +30,7 @@ from torch_passthrough.patching.tree import installed_root
 
 
 KEYS = int(sys.argv[1]) if sys.argv[1:] else 1_000
+WRAPPER = "OptimizedModule"
 Job = Callable[[], object]
 
 
@@ -60,58 +63,99 @@ def layouts() -> dict[str, Any]:
     return {"eager": eager, "root": wrap(eager), "blocks": stack([*map(wrap, blocks)])}
 
 
-def as_on_stock(module: Any) -> Any:
-    """The same layers, in which a wrapper is only a parent of its module."""
-    from torch import nn
-
-    if hasattr(module, "_orig_mod"):
-        return nn.ModuleDict({"_orig_mod": module._orig_mod})
-    if isinstance(module[0], nn.Linear):
-        return module
-    return nn.Sequential(*map(as_on_stock, module))
-
-
-def in_mode(mode: str) -> None:
+@functools.cache
+def stock_class(cls: type) -> type:
+    """A subclass that saves and loads with the unpatched methods."""
     file = installed_root() / "torch/nn/modules/module.py"
     stock: dict[str, Any] = {"__name__": "stock", "__package__": "torch.nn.modules"}
     exec(compile(file.read_bytes(), file, "exec"), stock)
+    members = vars(stock["Module"]).items()
+    return type(
+        cls.__name__,
+        (cls,),
+        {n: m for n, m in members if n.endswith(("state_dict", "extra_state"))},
+    )
+
+
+def as_on_stock(module: Any) -> Any:
+    """The same tensors, where a wrapper is only a parent of its module."""
+    from torch import nn
+
+    if hasattr(module, "_orig_mod"):
+        module = nn.ModuleDict({"_orig_mod": module._orig_mod})
+    twin: Any = object.__new__(stock_class(type(module)))
+    children = {name: as_on_stock(child) for name, child in module._modules.items()}
+    vars(twin).update(vars(module), _modules=children)
+    return twin
+
+
+def loads(mode: str) -> None:
     models = layouts()
     saved = {name: as_on_stock(m).state_dict() for name, m in layouts().items()}
     for name, model in models.items():
         # In mode 1, the dict that fits is the eager one.
         like = name if mode == "load" else "eager"
         twin = as_on_stock(models[like])
-        fitting = partial(stock["Module"].load_state_dict, twin, saved[like])
+        fitting = partial(twin.load_state_dict, saved[like])
         for source, state in saved.items():
             if mode == "1" or source == name or "eager" in (source, name):
                 case = f"mode {mode}, keys of {source} into {name} / stock"
                 report(case, partial(model.load_state_dict, state), fitting)
         if mode == "1":
-            theirs = partial(stock["Module"].state_dict, twin)
-            report(f"mode 1, save {name} / stock", model.state_dict, theirs)
+            own = partial(model.load_state_dict, layouts()[name].state_dict())
+            report(f"mode 1, its own state_dict() into {name} / stock", own, fitting)
+            report(f"mode 1, save {name} / stock", model.state_dict, twin.state_dict)
 
 
-def forward_and_torch_load() -> None:
+def calls() -> None:
+    import torch
+    from torch.nn.utils import prune
+
+    source = (installed_root() / "torch/_dynamo/eval_frame.py").read_text()
+    (node,) = (n for n in ast.parse(source).body if getattr(n, "name", "") == WRAPPER)
+    stock = dict(vars(torch._dynamo.eval_frame))
+    exec("from __future__ import annotations\n" + ast.unparse(node), stock)
+    x = torch.ones(2)
+    pruned = prune.l1_unstructured(torch.nn.Linear(2, 2), "weight", 0.5)
+    for name, layer in (
+        ("a tiny layer", torch.nn.Linear(2, 2)),
+        ("a pruned one", pruned),
+    ):
+        wrapper: Any = torch.compile(layer, backend="eager")
+        pair = wrapper, stock[WRAPPER](layer, wrapper.dynamo_ctx)
+        ours, theirs = (lambda f=f: [f(x) for _ in range(200)] for f in pair)
+        report(f"mode 1, call of {name} / stock", ours, theirs)
+
+
+def files_and_lookups() -> None:
     import torch
 
-    # Each mode needs its own process, so the function is their common measure.
-    layer, x = torch.nn.Linear(2, 2), torch.ones(2)
-    wrapper = torch.compile(layer, backend="eager")
-    function = torch.compile(lambda x: layer(x), backend="eager")
-    ours, theirs = (lambda f=f: [f(x) for _ in range(200)] for f in (wrapper, function))
-    mode = os.environ["TORCH_COMPILE_CLEAN_KEYS"]
-    report(f"mode {mode}, call of a wrapper / of a compiled function", ours, theirs)
-    if mode == "1":
-        notices: Any = sys.modules["torch.nn._old_key_notices"]
-        notices.log.disabled = True
-        torch.save(as_on_stock(layouts()["root"]).state_dict(), file := io.BytesIO())
+    def load(data: bytes, from_file: Any) -> Any:
+        sources.from_file = from_file
+        return torch.load(io.BytesIO(data))
 
-        def load(has_noticed: bool) -> None:
-            notices._has_noticed_file = has_noticed
-            torch.load(io.BytesIO(file.getvalue()))
+    def dumps(state: Any) -> bytes:
+        torch.save(state, file := io.BytesIO())
+        return file.getvalue()
 
-        searching, plain = partial(load, False), partial(load, True)
-        report("torch.load / without its search for old keys", searching, plain, 20)
+    sources: Any = sys.modules["torch.nn._compiled.lookup_sources"]
+    patched = sources.from_file
+    for name in ("eager", "root"):
+        data = dumps(as_on_stock(layouts()[name]).state_dict())
+        ours, theirs = (partial(load, data, f) for f in (patched, lambda x, _: x))
+        report(f"mode 1, torch.load of the keys of {name} / stock", ours, theirs, 30)
+
+    def lookups(size: int) -> Job:
+        old = load(dumps({f"_orig_mod.{i}.w": i for i in range(size)}), patched)
+        names = [f"{i % size}.w" for i in range(50_000)]
+        return lambda: [old[name] for name in names]
+
+    report(
+        "mode 1, a lookup among 50,000 keys / among 500",
+        lookups(50_000),
+        lookups(500),
+        5,
+    )
 
 
 def migrate(folder: Path) -> None:
@@ -135,6 +179,16 @@ def migrate(folder: Path) -> None:
             partial(convert, path, f) for f in (commands.convert, shutil.copy)
         )
         report(f"migrate 1 GB of {path.suffix} / a copy", ours, copy, 6)
+
+    def load_and_save(source: Path, target: Path) -> None:
+        torch.save(torch.load(source), target)
+
+    small = {f"_orig_mod.{i}.w": torch.ones(4) for i in range(20_000)}
+    torch.save(small, path := folder / "small.pt")
+    ours, theirs = (
+        partial(convert, path, f) for f in (commands.convert, load_and_save)
+    )
+    report("migrate 20,000 small tensors / torch.load and torch.save", ours, theirs, 4)
 
     def in_place(source: Path, target: Path) -> None:
         commands.convert_in_place(shutil.copytree(source, target))
@@ -165,14 +219,15 @@ def dcp_metadata(folder: Path) -> None:
 
 def main() -> None:
     if mode := os.environ.get("TORCH_COMPILE_CLEAN_KEYS"):
-        if mode != "0":
-            in_mode(mode)
-        forward_and_torch_load()
+        loads(mode)
+        if mode == "1":
+            calls()
+            files_and_lookups()
         return
     if (folder := overlay.for_installed_torch()) is None:
         sys.exit("The installed torch is patched. Use `torch-passthrough revert`.")
     patched = {**os.environ, "PYTHONPATH": overlay.python_path(folder)}
-    for mode in ("load", "1", "0"):
+    for mode in ("load", "1"):
         env = {**patched, "TORCH_COMPILE_CLEAN_KEYS": mode}
         subprocess.run([sys.executable, *sys.argv], env=env, check=True)
     python = [sys.executable, "-c", "import torch"]

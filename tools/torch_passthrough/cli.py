@@ -72,12 +72,10 @@ def _migrate(args: argparse.Namespace) -> int:
     if args.check:
         return commands.check(args.paths, _complain, **options)
     if args.in_place:
-        commands.convert_in_place(*args.paths, **options)
-    elif len(args.paths) == 2:
-        commands.convert(args.paths[0], args.paths[1], **options)
-    else:
+        return commands.convert_in_place(*args.paths, **options)
+    if len(args.paths) != 2:
         args.parser.error("give SRC and DST, or --in-place and one or more paths")
-    return 0
+    return commands.convert(args.paths[0], args.paths[1], **options)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -143,7 +141,7 @@ def _parser() -> argparse.ArgumentParser:
     mode.add_argument(
         "--check",
         action="store_true",
-        help="list files with old keys; exit 0 for none, 1 for some, 2 for an error",
+        help="list files that may have old keys; exit 1 for some, 2 for an error",
     )
     migrate.add_argument(
         "--exclude",

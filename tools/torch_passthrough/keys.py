@@ -10,7 +10,6 @@ from types import ModuleType
 from typing import Any
 
 from torch_passthrough.errors import PassthroughError
-from torch_passthrough.modes import is_active as is_active  # A released name.
 
 
 @functools.cache
@@ -18,7 +17,7 @@ def from_patch(name: str) -> ModuleType:
     """One of the patch's own files with key rules, from our copy of it."""
     from torch_passthrough.patching.patch import data_root
 
-    folder = data_root() / "torch/nn"
+    folder = data_root() / "torch/nn/_compiled"
     if not (path := folder / f"{name}.py").is_file():
         raise PassthroughError(f"{path} is missing. Reinstall torch-passthrough.")
     package = ModuleType(f"{__name__}_rules")
@@ -33,20 +32,23 @@ def _check(state_dict: object) -> None:
 
 
 def _respelled(state_dict: Mapping[str, Any], model: Any) -> OrderedDict[str, Any]:
-    names = from_patch("_key_names")
-    new_keys, versions = names.respelled(model, state_dict)
-    from_patch("_clean_keys").warn_if_spellings_differ(state_dict, new_keys, 3)
-    result: Any = names.renamed(state_dict, new_keys)
+    names = from_patch("model_names")
+    clean, _ = names.cleaned(model, state_dict)
+    new_keys = {key: names.spell(model, name) for key, name in clean.items()}
+    renamed = from_patch("two_spellings").renamed
+    result: Any = renamed(model, state_dict, new_keys)
     if getattr(state_dict, "_metadata", None) is not None:
         # A wrapper has an entry of its own.
         modules = model.named_modules(remove_duplicate=False)
-        wrappers = {path: {"version": 1} for path, m in modules if names.is_wrapper(m)}
-        result._metadata = {**wrappers, **versions}
+        wrappers = {
+            path: {"version": 1} for path, m in modules if names.adds_segment(m)
+        }
+        result._metadata = wrappers | names.respelled_metadata(model, state_dict)
     return result  # type: ignore[no-any-return]
 
 
 def _warn_if_nested(state_dict: Mapping[str, Any]) -> None:
-    strip = from_patch("_either_spelling").strip
+    strip = from_patch("spelling").strip
     pending = [("", state_dict)]
     seen = {id(state_dict)}
     for place, mapping in pending:
@@ -69,7 +71,7 @@ def clean_keys(state_dict: Mapping[str, Any]) -> OrderedDict[str, Any]:
     """Return a copy without ``_orig_mod.`` in its keys and ``_metadata``.
 
     The values are shared, not copied. With no model to ask, this also drops the
-    name of a real child called ``_orig_mod``. :func:`match_keys` keeps it.
+    name of a child of your own called ``_orig_mod``. :func:`match_keys` keeps it.
     """
     import torch
 

@@ -1,8 +1,11 @@
 """Which mode this process is in, or will be in once it imports torch."""
 
 import sys
+from pathlib import Path
 
 from torch_passthrough.errors import PassthroughError
+from torch_passthrough.patching.record import Record
+from torch_passthrough.patching.switch import MODULE, Switch
 
 
 def mode() -> str:
@@ -11,31 +14,31 @@ def mode() -> str:
     It does not import torch, so :func:`activate` can still follow it.
 
     Raises:
-        PassthroughError: TORCH_COMPILE_CLEAN_KEYS has a value that torch will refuse.
+        PassthroughError: TORCH_COMPILE_CLEAN_KEYS has a value that torch will refuse,
+            or torch has the patch of another release.
     """
-    if "torch" in sys.modules:
-        rules = sys.modules.get("torch.nn._clean_keys")
-        if rules is None:
-            return "load" if "torch.nn._either_spelling" in sys.modules else "0"
-        # Before 0.3, the patch was only on or off.
-        return str(rules.MODE if hasattr(rules, "MODE") else int(rules.ENABLED))
-    from torch_passthrough.patching.switch import Switch
     from torch_passthrough.patching.tree import imported_root
 
+    if MODULE in sys.modules:
+        return str(sys.modules[MODULE].MODE)
     try:
-        switch = Switch.of(imported_root())
+        file = getattr(sys.modules.get("torch"), "__file__", None)
+        root = Path(file).parents[1] if file else imported_root()
     except PassthroughError:
         return "0"
-    if switch is None:
+    switch = Switch.of(root)
+    if switch is None and (record := Record.read(root)):
+        raise PassthroughError(
+            f"the torch in {root} does not have this release's patch, but release "
+            f"{record.release} patched it. Run: torch-passthrough apply"
+        )
+    if switch is None or file:
         return "0"
-    if not switch.is_valid():
+    if switch.mode() not in switch.values:
         raise PassthroughError(f"the mode is {switch.describe()}")
     return switch.mode()
 
 
 def is_active() -> bool:
     """Whether this process's torch is patched, and saves clean keys."""
-    try:
-        return mode() == "1"
-    except PassthroughError:
-        return False
+    return mode() == "1"

@@ -1,4 +1,4 @@
-"""Training runs under DDP, FSDP1 and FSDP2, for the tests of Note [Either spelling]."""
+"""Training runs under DDP, FSDP1 and FSDP2, for the tests of Note [Keys of compiled modules]."""
 
 import contextlib
 import copy
@@ -31,7 +31,7 @@ from torch.testing._internal.common_utils import TEST_WITH_SLOW
 
 
 sys.path.append(str(Path(__file__).absolute().parents[2] / "dynamo"))
-from clean_keys_models import (
+from compiled_models import (
     compiled,
     ExtraState,
 )

@@ -1,6 +1,6 @@
 # Owner(s): ["oncall: distributed"]
 
-"""Compiled models under DDP, FSDP1 and FSDP2. See Note [Clean keys]."""
+"""Compiled models under DDP, FSDP1 and FSDP2. See Note [Keys of compiled modules]."""
 
 import copy
 import io
@@ -73,13 +73,13 @@ from compiled_runs import (
     write_run,
 )
 
-from clean_keys_models import (
+from compiled_models import (
     compiled,
     no_warnings,
     with_own_child,
     wrap,
 )
-from clean_keys_processes import with_old_keys
+from mode_processes import runs_in, with_old_keys
 
 
 def local_part(value):
@@ -215,6 +215,7 @@ def parallelize(model, how):
     return parallelize_module(model, mesh(), plan)
 
 
+@runs_in("1")
 class TestCompiledCheckpoint(RanksTestCase):
     def test_against_the_eager_twin(self):
         for wrapper, placement in PAIRS:
@@ -249,6 +250,7 @@ class TestCompiledCheckpoint(RanksTestCase):
         self.check_found_and_wrapped_once("tensor_parallel")
         self.check_state_in_attributes()
         self.check_rules_for_keys()
+        self.check_old_names()
 
     def check_found_and_wrapped_once(self, how):
         def run(before=(), after=()):
@@ -310,6 +312,28 @@ class TestCompiledCheckpoint(RanksTestCase):
                 _patch_model_state_dict(model)
             b.load_state_dict(a.state_dict())
             assert_close(output(b), output(a))
+
+    def check_old_names(self):
+        for how in ("attribute", "function"):
+            with self.case("ignored by DDP", how):
+                model = compiled(nn.Linear(4, 4).to(device()))
+                model.register_buffer("freqs", torch.tensor(self.rank, device=device()))
+                names = {"_orig_mod.freqs", "_orig_mod.bias"}
+                if how == "attribute":
+                    model._ddp_params_and_buffers_to_ignore = names
+                else:
+                    DDP._set_params_and_buffers_to_ignore_for_model(model, names)
+                    self.assertTrue(model.freqs._ddp_ignored)
+                (DDP(model)(batch()) * self.rank).sum().backward()
+                self.assertEqual(model.freqs, self.rank)
+                self.assertEqual(model.bias.grad[0].item(), 2 * self.rank)
+
+        with self.case("a plan for tensor parallelism"):
+            model = compiled(wrap(Net().to(device()), "head"))
+            plan = {"_orig_mod.blocks.*.fc": ColwiseParallel()}
+            plan["_orig_mod.head._orig_mod"] = ColwiseParallel()
+            parallelize_module(model, mesh(), plan)
+            self.assertTrue(all(isinstance(p, DTensor) for p in model.parameters()))
 
     def check_rules_for_keys(self):
         with self.case("two spellings of a sharded tensor"):

@@ -34,22 +34,27 @@ from torch.distributed.checkpoint.state_dict import (
     set_optimizer_state_dict,
     StateDictOptions,
 )
+from torch.distributed.checkpoint.state_dict_loader import _load_state_dict_from_keys
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 from torch.distributed.fsdp import OptimStateKeyType
 
 
 sys.path.append(str(Path(__file__).absolute().parents[2] / "dynamo"))
-from clean_keys_models import (
+from compiled_models import (
     build,
-    CleanKeysTestCase,
     compiled,
+    CompiledTestCase,
     saved,
     saved_around_ddp,
     with_own_child,
     wrap,
     WRAPPED,
 )
-from clean_keys_processes import with_old_keys
+from mode_processes import runs_in, with_old_keys
+
+
+def respell_optim_state(*args):
+    return torch.nn._compiled.distributed.respell_optim_state(*args)
 
 
 def write_model(layout, folder):
@@ -86,8 +91,9 @@ def optimizer_state(flatten):
     return get_optimizer_state_dict(*trained(0), options=options)
 
 
+@runs_in("1")
 @instantiate_parametrized_tests
-class TestStateDictApi(CleanKeysTestCase):
+class TestStateDictApi(CompiledTestCase):
     def test_compiled_inside_activation_checkpointing(self):
         state, model = get_model_state_dict(checkpointed(0)), checkpointed(1)
         self.assertEqual(list(state), list(checkpointed(0, False).state_dict()))
@@ -104,13 +110,13 @@ class TestStateDictApi(CleanKeysTestCase):
             self.assertSameState(state, before)
             self.assertHasWeightsOf(model, seed=0)
 
-    def test_one_spelling_is_left_to_get_the_prefix_of_ddp(self):
-        state, respell = (
-            {"w": 1, "_orig_mod.w": 2},
-            dist._clean_keys.respell_model_state,
-        )
-        with self.assertWarnsRegex(UserWarning, "two spellings"):
-            self.assertEqual(respell(nn.PReLU(), state, ["w"]), {"w": 2})
+    def test_both_spellings(self):
+        state = get_model_state_dict(model := build("root", seed=1))
+        state.update(with_old_keys(saved, "root"))
+        with self.assertRaisesRegex(RuntimeError, "two spellings"):
+            set_model_state_dict(build(seed=2), state)
+        set_model_state_dict(model, state)
+        self.assertHasWeightsOf(model, seed=0)
 
     def test_get_fqns_takes_either_spelling(self):
         model = build("nested")
@@ -129,26 +135,26 @@ class TestStateDictApi(CleanKeysTestCase):
         set_optimizer_state_dict(model, optimizer, old, options=options)
         self.assertEqual(optimizer.state_dict(), trained(0)[1].state_dict())
 
-    def test_real_child_of_a_compiled_module(self):
+    def test_own_child_of_a_compiled_module(self):
         source, model = with_own_child([], True), with_own_child(["outer"], True)
         set_model_state_dict(model, get_model_state_dict(source))
         self.assertSameState(model.state_dict(), source.state_dict())
 
-    def test_flattened_optimizer_state_of_a_real_child(self):
+    def test_flattened_optimizer_state_of_a_own_child(self):
         model, key = with_own_child([], True), "outer._orig_mod.fc.bias"
         flat = {f"state.{key}.step": 3}
-        self.assertEqual(dist._clean_keys.respell_optim_state(model, flat, [key]), flat)
+        self.assertEqual(respell_optim_state(model, flat, [key]), flat)
 
     def test_optimizer_state_without_groups(self):
         # FSDP.optim_state_dict_to_load takes such a dict.
         old = {"state": {"_orig_mod.bias": {"step": 3}}}
-        clean = dist._clean_keys.respell_optim_state(nn.Linear(1, 1), old)
+        clean = respell_optim_state(nn.Linear(1, 1), old)
         self.assertEqual(clean, {"state": {"bias": {"step": 3}}})
         extra = {"state": {"_orig_mod.k": 1}}
-        self.assertIs(dist._clean_keys.respell_optim_state(nn.PReLU(), extra), extra)
+        self.assertIs(respell_optim_state(nn.PReLU(), extra), extra)
         old["state"]["bias"] = {"step": 4}
-        with self.assertWarnsRegex(UserWarning, "two spellings"):
-            dist._clean_keys.respell_optim_state(nn.Linear(1, 1), old)
+        with self.assertRaisesRegex(RuntimeError, "another spelling"):
+            respell_optim_state(nn.Linear(1, 1), old)
 
     def test_rekey_takes_old_names(self):
         model = compiled(nn.Linear(1, 1))
@@ -168,8 +174,9 @@ class TestStateDictApi(CleanKeysTestCase):
         )
 
 
+@runs_in("1")
 @instantiate_parametrized_tests
-class TestLoadPlan(CleanKeysTestCase):
+class TestLoadPlan(CompiledTestCase):
     def load(self, stored, wanted, **options):
         dcp.save(stored, checkpoint_id=self.folder)
         planner = dcp.DefaultLoadPlanner(**options)
@@ -184,6 +191,15 @@ class TestLoadPlan(CleanKeysTestCase):
         model = build(target, seed=1)
         dcp.load({"model": model}, checkpoint_id=self.folder)
         self.assertHasWeightsOf(model, seed=0)
+
+    def test_keys_that_are_asked_for_by_clean_name(self):
+        with_old_keys(write_model, "root", self.folder)
+        model = build("root", seed=1)
+        state = _load_state_dict_from_keys("model.stem.bias", checkpoint_id=self.folder)
+        self.assertEqual(len(state["model"]), 1)
+        self.assertEqual(state["model"]["stem.bias"], build().stem.bias)
+        model.load_state_dict(state["model"], strict=False)
+        self.assertEqual(model.stem.bias, build().stem.bias)
 
     def test_directory_of_compiled_ddp(self):
         old = with_old_keys(saved_around_ddp, "blocks")

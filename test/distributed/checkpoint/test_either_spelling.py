@@ -1,8 +1,10 @@
 # Owner(s): ["oncall: distributed"]
 
-"""Distributed checkpoints load in either spelling. See Note [Either spelling]."""
+"""Distributed checkpoints load in either spelling. See Note [Keys of compiled modules]."""
 
 import copy
+import functools
+import itertools
 import sys
 from pathlib import Path
 from unittest import mock
@@ -28,6 +30,7 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import (
 )
 from torch.distributed.checkpoint import _version
 from torch.distributed.checkpoint.state_dict import (
+    get_model_state_dict,
     get_optimizer_state_dict,
     set_model_state_dict,
     set_optimizer_state_dict,
@@ -59,16 +62,16 @@ from compiled_runs import (
     write_run,
 )
 
-from clean_keys_models import build as build_plain
-from clean_keys_models import (
-    CleanKeysTestCase,
+from compiled_models import build as build_plain
+from compiled_models import (
     compiled,
+    CompiledTestCase,
     saved,
     saved_around_ddp,
     with_own_child,
     wrap,
 )
-from clean_keys_processes import in_load_mode
+from mode_processes import runs_in
 
 
 def check_directory(wrapper, placement, folder, compile):
@@ -117,7 +120,16 @@ def check_name_that_ends_in_another():
     check.assertEqual(runs[1][1].param_groups[0]["lr"], 0.1)
 
 
-@in_load_mode
+def check_flat_parameter_around_checkpointing():
+    source = build("fsdp1_flat", "around_ac", 0, compile=False)
+    model = build("fsdp1_flat", "around_ac", 1, compile=True)
+    check.assertEqual(
+        set_model_state_dict(model, get_model_state_dict(source)), ([], [])
+    )
+    assert_close(output(model), output(source))
+
+
+@runs_in("load")
 class TestOnRanks(RanksTestCase):
     def test_runs_resume(self):
         for wrapper, placement in PAIRS:
@@ -131,6 +143,8 @@ class TestOnRanks(RanksTestCase):
         for compile in (True, False):
             with self.case("local", str(compile)):
                 check_sharded_state_dict("fsdp1_flat", "outside", compile, "local")
+        with self.case("flat parameter around checkpointing"):
+            check_flat_parameter_around_checkpointing()
         with self.case("state of no parameter"):
             check_state_of_no_parameter()
         with self.case("one name ends in another"):
@@ -148,9 +162,9 @@ def trained(seed, layout):
     return model, optimizer
 
 
-@in_load_mode
+@runs_in("load")
 @instantiate_parametrized_tests
-class TestInOneProcess(CleanKeysTestCase):
+class TestInOneProcess(CompiledTestCase):
     @parametrize("source", ["eager", "root", "blocks"])
     @parametrize("target", ["eager", "root", "blocks"])
     def test_directory(self, source, target):
@@ -226,8 +240,24 @@ class TestInOneProcess(CleanKeysTestCase):
             dcp.save(source.state_dict(), checkpoint_id=f"{self.folder}/{i}")
             for target in layouts:
                 state = with_own_child(target, clash=True).state_dict()
+                # One key may name different tensors in two layouts. It is read as it is.
+                pairs = zip(state, source.state_dict())
+                if any(key != saved and saved in state for key, saved in pairs):
+                    with self.assertRaisesRegex(dcp.CheckpointException, "Missing key"):
+                        dcp.load(state, checkpoint_id=f"{self.folder}/{i}")
+                    continue
                 dcp.load(state, checkpoint_id=f"{self.folder}/{i}")
                 self.assertEqual(list(state.values()), list(source.parameters()))
+
+    def test_exact_key_is_read_beside_other_spellings(self):
+        names = ["a.w", "a._orig_mod.w", "_orig_mod.a.w", "_orig_mod.a._orig_mod.w"]
+        planner = functools.partial(dcp.DefaultLoadPlanner, allow_partial_load=True)
+        for i, stored in enumerate(itertools.combinations(names, 2)):
+            dcp.save({n: n for n in stored}, checkpoint_id=f"{self.folder}/{i}")
+            for exact, other in itertools.product(stored, names):
+                state = dict.fromkeys([exact, other])
+                dcp.load(state, checkpoint_id=f"{self.folder}/{i}", planner=planner())
+                self.assertEqual(state[exact], exact)
 
     def test_directory_from_before_nested_dicts_were_flattened(self):
         with mock.patch.object(_version, "_derived_version", "2_3"):

@@ -1,7 +1,6 @@
 # Owner(s): ["oncall: distributed"]
 
 import sys
-from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -20,11 +19,6 @@ from torch.distributed.checkpoint.state_dict import (
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 
 
-sys.path.append(str(Path(__file__).absolute().parents[2] / "dynamo"))
-from clean_keys_processes import in_load_mode
-
-
-@in_load_mode
 class TestFlatParameter(TestCase):
     def test_each_weight_keeps_its_name(self):
         def make():

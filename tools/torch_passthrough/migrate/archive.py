@@ -79,6 +79,9 @@ def read_records(span: Span) -> list[Record]:
             listing = zipfile.ZipFile(window).infolist()
             if min((info.header_offset for info in listing), default=0):
                 raise BadFile("it holds several archives, like a DCP data file")
+            window.seek(-22, 2)
+            if window.read(4) != b"PK\5\6":
+                raise BadFile("other bytes follow the end of its zip archive")
             for info in listing:
                 window.seek(info.header_offset)
                 magic, *_, name_size, extra_size = _LOCAL.unpack(window.read(30))

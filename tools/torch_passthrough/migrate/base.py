@@ -3,7 +3,7 @@
 import abc
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TypeVar
@@ -16,9 +16,12 @@ MAX_HEADER_BYTES = 100_000_000  # The cap that the safetensors format sets.
 MAX_PICKLE_BYTES = 1 << 30
 MAX_NESTING = 1_000
 
-_OLD_SEGMENT = re.compile(r"(?<![^.])_orig_mod\.")
-# Some tools replace the dots of a name, as in lora_unet__orig_mod_fc, or remove them,
-# as in blocks0_orig_modfcweight. Words such as _orig_model and my_orig_mod are none.
+# Adapters replace the dots of a name, as in lora_unet__orig_mod_fc.
+_OLD_SEGMENT = re.compile(
+    r"(?<![^.])_orig_mod[._]|(?<=([-_/]))_orig_mod\1|(?:[-_/]_orig_mod)+(?=\.)"
+)
+# Other tools remove them, as in blocks0_orig_modfcweight, which is only reported.
+# Words such as _orig_model and my_orig_mod have no segment.
 _ANY_SEGMENT = re.compile(
     r"(?<![^\W_])_orig_mod(?![^\W_])|_orig_mod(?!(e|el|ule)s?(?![^\W_]))[^\W_]"
 )
@@ -40,13 +43,11 @@ def show(trail: Trail) -> str:
     return "".join(f"[{step!r}]" for step in trail) or "the top level"
 
 
-def clean(key: str) -> str:
-    return _OLD_SEGMENT.sub("", key) if "_orig_mod." in key else key
-
-
-def clean_module_name(name: str) -> str:
-    """Unlike a key, a module's name can end in the segment."""
-    return clean(f"{name}.")[:-1]
+def clean(key: str, own: Container[str] = ()) -> str:
+    """``own`` has the prefixes that end in the name of a model's own child."""
+    if "_orig_mod" not in key:
+        return key
+    return _OLD_SEGMENT.sub(lambda m: m[0] * (key[: m.end()] in own), key)
 
 
 class BadFile(Exception):
@@ -73,7 +74,7 @@ def truncated(size: int, needed: int) -> BadFile:
 
 
 def merging(
-    items: Iterable[tuple[str, T]], rename: Callable[[str], str] = clean
+    items: Iterable[tuple[str, T]], rename: Callable[[str], str]
 ) -> Iterator[list[tuple[str, T]]]:
     """Yield each group of differently spelled names that would become one name."""
     groups = defaultdict(list)
@@ -92,7 +93,7 @@ def conflict(first: str, second: str) -> BadFile:
 def check_merges(
     items: Iterable[tuple[str, T]],
     contents: Callable[[T], object],
-    rename: Callable[[str], str] = clean,
+    rename: Callable[[str], str],
 ) -> None:
     for (name, value), *others in merging(items, rename):
         for other_name, other in others:
@@ -113,8 +114,8 @@ class Checkpoint(abc.ABC):
     note = ""
     notices: Sequence[str] = ()
     """What the rule for names has to say about it."""
-    has_unread_part = False
-    """Whether some of it could not be searched, which ``note`` explains."""
+    is_partial = False
+    """Whether it has names that cannot be read or placed, which a line explains."""
 
     def old_keys_by_place(self) -> list[list[str]]:
         return [self.old_keys]

@@ -11,36 +11,53 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 from torch_passthrough.errors import PassthroughError
-from torch_passthrough.files import sync_folder
+from torch_passthrough.files import (
+    discard,
+    leftovers,
+    short_name,
+    sync_folder,
+)
+from torch_passthrough.migrate import own_children
 from torch_passthrough.migrate.base import Checkpoint, reading
 from torch_passthrough.migrate.dcp import DcpMetadata
 from torch_passthrough.migrate.json_files import Index
 from torch_passthrough.migrate.like import Example
-from torch_passthrough.migrate.output import copier, Output, write_file, Writer
+from torch_passthrough.migrate.like import NOUN as LIKE_NOUN
+from torch_passthrough.migrate.output import Output, write_file, Writer
 from torch_passthrough.migrate.replacing import (
     check_unchanged,
     identity,
     keep_access,
-    leftovers,
-    replacing,
+    publishing,
     set_times,
     taking_turns,
 )
 from torch_passthrough.migrate.report import count, describe, describe_skipped
 from torch_passthrough.migrate.rules import Rule
-from torch_passthrough.migrate.survey import holds_weights, in_hub_cache, Survey
+from torch_passthrough.migrate.survey import (
+    followed,
+    holds_weights,
+    in_hub_cache,
+    Survey,
+)
 
 
 Progress = Callable[[int], object]
 
 
-def _rules(like: Path | None) -> Callable[[Path], Rule]:
+def _rules(like: Path | None) -> tuple[Callable[[Path], Rule], list[Path]]:
+    """The rule for each file, and ``like`` if some of its names cannot be restored."""
     if like is None:
-        return lambda path: Rule()
+        shards = functools.cache(own_children.of_shards)
+        return lambda path: Rule(shards(path.parent).get(path.name)), []
     example = Example(like)
     for line in example.notices:
         print(line)
-    return example.rule_for
+    return example.rule_for, [like] * example.is_partial
+
+
+def _unsure(survey: Survey) -> list[Path]:
+    return [*survey.uninspected, *survey.named_with_segment]
 
 
 def check(
@@ -49,7 +66,7 @@ def check(
     exclude: Sequence[str] = (),
     like: Path | None = None,
 ) -> int:
-    rule_for = _rules(like)
+    rule_for, unsure = _rules(like)
     errors: set[str] = set()
     old = total = 0
 
@@ -65,18 +82,22 @@ def check(
                 with survey.guarded(path):
                     if found := survey.inspect(path):
                         old += bool(found.old_keys)
+                        unsure += [path] * bool(found.left or found.is_partial)
                         for line in describe(found, rule_for(path).noun):
                             print(line)
             total += survey.inspected
+            unsure += _unsure(survey)
             for line in describe_skipped(survey):
                 print(line)
             survey.check_inspected()
         except (PassthroughError, OSError) as error:
             record(error)
     failed = f" {count(len(errors), 'error')}." if errors else ""
-    nouns = f"{rule_for(paths[0]).noun.capitalize()}s"
+    nouns = f"{(Rule.noun if like is None else LIKE_NOUN).capitalize()}s"
+    if unsure:
+        failed += f" Names may be left in {count(len(unsure), 'file')}, named above."
     print(f"{nouns} in {old:,} of {count(total, 'checkpoint file')}.{failed}")
-    return 2 if errors else int(old > 0)
+    return 2 if errors else int(bool(old or unsure))
 
 
 class _Plan:
@@ -97,7 +118,7 @@ class _Plan:
                     with survey.guarded(path):
                         self._add(path)
         survey.check_inspected()
-        self.partly_converted += survey.named_with_segment
+        self.partly_converted += _unsure(survey)
         self.paths = sorted(self._old, key=self._old.__getitem__)  # Indexes last.
 
     def _add(self, path: Path) -> None:
@@ -110,6 +131,8 @@ class _Plan:
                 "Name its folder."
             )
         self.lines += describe(found, self._noun)
+        if found.left or found.is_partial:
+            self.partly_converted.append(path)
         with reading(path):
             if isinstance(found, Index):
                 for names in self.survey.shard_sets(found):
@@ -119,8 +142,6 @@ class _Plan:
             if found.old_keys:
                 found.convert()
                 self.keys[path] = len(found.old_keys)
-                if found.left or found.has_unread_part:
-                    self.partly_converted.append(path)
                 self._old[path] = isinstance(found, Index)
                 if self._keep_last:  # A single file is then read only once.
                     self._last = {(path, before): found}
@@ -144,17 +165,21 @@ class _Plan:
         elif self.paths:
             last = f"Nothing was left to convert in {self.survey.root}."
         else:
-            last = f"{self.survey.root} has no {self._noun}s and needs no conversion."
+            verdict = (
+                " to convert" if self.partly_converted else " and needs no conversion"
+            )
+            last = f"{self.survey.root} has no {self._noun}s{verdict}."
             last += otherwise
         print(*self.lines, *describe_skipped(self.survey), last, sep="\n")
 
 
-def _say_if_partly_converted(plans: list[_Plan]) -> None:
-    if paths := [path for plan in plans for path in plan.partly_converted]:
+def _status(plans: list[_Plan], others: list[Path]) -> int:
+    if paths := [path for plan in plans for path in plan.partly_converted] + others:
         print(
             f"Only partly converted: {count(len(paths), 'file')}, such as {paths[0]}. "
-            "The lines above say what was left. Check that it loads."
+            "The lines above say what was left. Put that right, or use --exclude."
         )
+    return int(bool(paths))
 
 
 @contextlib.contextmanager
@@ -182,12 +207,16 @@ def _copy_tree(plan: _Plan, top: Path, progress: Progress) -> None:
         before, info = identity(path), path.stat()
         with reading(path):
             found = plan.reopen(path, before)
-            writers = found.convert() if found else {path: copier(path)}
-        for target, writer in writers.items():
-            written.add(target)
-            with reading(path):
+            writers = found.convert() if found else {}
+            for target, writer in writers.items():
                 write_file(place(target), writer, progress)
-            shutil.copymode(path, place(target))
+        if not writers:
+            with open(shutil.copyfile(path, place(path)), "r+b") as file:
+                os.fsync(file.fileno())
+            progress(info.st_size)
+        written.update(writers)
+        for target in writers or [path]:
+            shutil.copystat(path, place(target))
             set_times(place(target), info)
         if searched:
             check_unchanged(path, before)
@@ -221,8 +250,8 @@ def _copy_tree(plan: _Plan, top: Path, progress: Progress) -> None:
             survey.vanished.append(folder)
     for folder in filter(Path.exists, survey.folders):
         # Private stays private, but a read-only source gives a usable copy.
+        shutil.copystat(folder, place(folder))
         place(folder).chmod(folder.stat().st_mode & 0o7777 | 0o700)
-        set_times(place(folder), folder.stat())
         sync_folder(place(folder))
 
 
@@ -231,7 +260,7 @@ def convert(
     destination: Path,
     exclude: Sequence[str] = (),
     like: Path | None = None,
-) -> None:
+) -> int:
     def refuse_if_taken() -> None:
         if os.path.lexists(destination):
             raise PassthroughError(
@@ -241,20 +270,22 @@ def convert(
     if not destination.parent.is_dir():
         raise PassthroughError(f"{destination.parent}: no such folder")
     refuse_if_taken()
-    survey = Survey(source, exclude=exclude, for_copy=True, rule_for=_rules(like))
+    rule_for, unsure = _rules(like)
+    survey = Survey(source, exclude=exclude, for_copy=True, rule_for=rule_for)
     if destination.resolve().is_relative_to(source.resolve()):
         raise PassthroughError(f"{destination} is inside {source}. Name another.")
     for path in survey.special:
         raise PassthroughError(f"{path}: it is a special file. Use --exclude.")
     plan = _Plan(survey)
     with taking_turns(destination), _progress(survey.files) as progress:
-        with replacing(destination, "Nothing was written.") as top:
+        for path in leftovers(destination.parent)[short_name(destination.name)]:
+            discard(path)
+        with publishing(destination, "Nothing was written.") as top:
             refuse_if_taken()
             _copy_tree(plan, top, progress)
             refuse_if_taken()
-    sync_folder(destination.parent)
     plan.summarise(f"into {destination}", f" Copied it into {destination}.")
-    _say_if_partly_converted([plan])
+    return _status([plan], unsure)
 
 
 def _refuse_shared(survey: Survey, path: Path) -> None:
@@ -313,7 +344,9 @@ class _InPlace:
                 writer(output)
 
             try:
-                with replacing(target, outcome, self._leftovers) as new, reading(path):
+                for killed in self._leftovers(folder).pop(short_name(target.name), []):
+                    discard(killed)
+                with publishing(target, outcome) as new, reading(path):
                     if len(writers) > 1 or not self._link(source, new):
                         write_file(new, write, self._progress)
                         keep_access(path, new)
@@ -322,7 +355,6 @@ class _InPlace:
                     check_unchanged(path, before)
             finally:
                 set_times(folder, folder_info)
-            sync_folder(folder)
         if own.st_nlink > 1 and not stat.S_ISLNK(own.st_mode):
             self._converted[source] = path, written
         first, _ = self.links_left.get(_content(own), (path, 0))
@@ -331,9 +363,10 @@ class _InPlace:
 
 def convert_in_place(
     source: Path, *others: Path, exclude: Sequence[str] = (), like: Path | None = None
-) -> None:
-    rule_for = _rules(like)
-    surveys = [Survey(p, exclude=exclude, rule_for=rule_for) for p in (source, *others)]
+) -> int:
+    rule_for, unsure = _rules(like)
+    roots = map(followed, (source, *others))
+    surveys = [Survey(root, exclude=exclude, rule_for=rule_for) for root in roots]
     plans = [_Plan(survey, keep_last=not others) for survey in surveys]
     work = [(plan, path) for plan in plans for path in plan.paths]
     for plan, path in work:
@@ -354,4 +387,10 @@ def convert_in_place(
             print(f"{path}: notice: {links} to it elsewhere kept the old keys")
     for plan in plans:
         plan.summarise("in place")
-    _say_if_partly_converted(plans)
+    if like is None and any(plan.keys for plan in plans):
+        print(
+            "Each _orig_mod that was removed is assumed to be from torch.compile. If "
+            "your model has a child of that name, save its state_dict() as OLD, and "
+            "undo this with: torch-passthrough migrate --like OLD --in-place PATH"
+        )
+    return _status(plans, unsure)

@@ -25,6 +25,7 @@ from torch_passthrough.migrate.base import (
     truncated,
 )
 from torch_passthrough.migrate.output import literal, Output, Span, Writer
+from torch_passthrough.migrate.own_children import own_children
 from torch_passthrough.migrate.pickled_keys import holds_names
 from torch_passthrough.migrate.pickles import fingerprint, Node, Pickle
 from torch_passthrough.migrate.rules import Rule
@@ -86,6 +87,12 @@ class DcpMetadata(Checkpoint):
         self._paths = fields.get("planner_data", Node("value"))
         self._items = [self._item(*pair) for pair in fields["storage_data"].pairs]
         self.data_files = self._check_data_files()
+        dicts = defaultdict(list)
+        for key, parts in self._paths.entries():
+            *place, name = [str(part.value) for part in parts.items] or [key]
+            dicts[tuple(place)].append(name)
+        for outer, names in dicts.items():  # Each shows only its own model's children.
+            rule.own |= {".".join((*outer, own)) for own in own_children(names)}
         # A dict that really has the key "_orig_mod" keeps it, as in a torch.save file.
         rename = rule.keys(())
         self._names = {key: rename(key) for key, _ in self._entries.entries()}
@@ -144,7 +151,7 @@ class DcpMetadata(Checkpoint):
                 if holds_names((key,)) and _may_be_old(key, old):
                     raise BadFile(f"{key!r} is compressed or encoded by an extension")
                 self.note = "objects that an extension encoded were not inspected"
-                self.has_unread_part = True
+                self.is_partial = True
                 continue
             with reading(item.span.path):
                 file = ZipFile(item.span, self._rule, (key,))

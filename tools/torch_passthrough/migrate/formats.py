@@ -33,6 +33,17 @@ _OTHER_CHECKPOINT = re.compile(
     r"\.(gz|bz2|xz|zst|lz4|7z|zip)",
     re.IGNORECASE | re.DOTALL,
 )
+# gzip, bzip2, xz, zstd, lz4, 7z and zlib
+_COMPRESSED: tuple[bytes, ...] = (
+    b"\x1f\x8b",
+    b"BZh",
+    b"\xfd7zXZ",
+    b"(\xb5/\xfd",
+    b'\4"M\x18',
+    b"7z\xbc",
+)
+_COMPRESSED += (b"x\x9c", b"x\xda", b"x\1")
+_TEXT = {".csv", ".json", ".jsonl", ".log", ".txt"}
 _LEGACY = (LEGACY_MAGIC.to_bytes(10, "little"), str(LEGACY_MAGIC).encode())
 
 
@@ -47,12 +58,28 @@ def _members(path: Path) -> list[str]:
     return []
 
 
-def looks_like_a_checkpoint(path: Path) -> bool:
-    """For a file in no format of ours: whether it may hold weights all the same."""
-    inside = _members(path) if path.suffix.lower() == ".zip" else []
-    return any(has_our_name(Path(name)) for name in inside) or any(
-        _OTHER_CHECKPOINT.fullmatch(name) for name in [path.name, *inside]
-    )
+def _has_segment_in_bytes(path: Path) -> bool:
+    end = b""
+    for chunk in Span.whole(path).chunks():
+        if b"_orig_mod" in (data := end + chunk):
+            return True
+        end = data[-8:]
+    return False
+
+
+def may_hold_old_names(path: Path) -> bool:
+    """For a file in no format of ours. Plain text, such as a log, is no checkpoint."""
+    head = Span(path, 0, min(4096, path.stat().st_size)).read()
+    if head.startswith(b"PK\3\4"):
+        names = [path.name, *_members(path)]
+        return any(
+            has_our_name(Path(n)) or _OTHER_CHECKPOINT.fullmatch(n) for n in names
+        )
+    if head.startswith(_COMPRESSED):
+        return _TEXT.isdisjoint(path.suffixes)
+    if head[:1] != b"\x80" and _OTHER_CHECKPOINT.fullmatch(path.name):
+        return True  # Unlike a pickle, it may encode its names.
+    return (head[:1] == b"\x80" or b"\0" in head) and _has_segment_in_bytes(path)
 
 
 def _is_torch_archive(path: Path, head: bytes) -> bool:

@@ -10,7 +10,6 @@ from torch_passthrough.migrate.base import (
     BadFile,
     check_merges,
     Checkpoint,
-    clean,
     conflict,
     has_segment,
     merging,
@@ -73,11 +72,11 @@ def changed_ties(
     return [k for k, v in items if k not in renamed_ties({k: v}, names, rule)]
 
 
-def check_ties(metadata: Mapping[str, Any], names: Collection[str]) -> None:
+def check_ties(metadata: Mapping[str, Any], names: Collection[str], rule: Rule) -> None:
     def contents(value: Any) -> Any:
-        return clean(value) if isinstance(value, str) and value in names else value
+        return rule.clean(value) if isinstance(value, str) and value in names else value
 
-    check_merges(metadata.items(), contents)
+    check_merges(metadata.items(), contents, rule.clean)
 
 
 def _writer(content: Any) -> Writer:
@@ -95,6 +94,7 @@ class Index(Checkpoint):
         metadata = content.get("metadata")
         self._metadata = metadata if isinstance(metadata, dict) else {}
         self.old_keys, self.places = [], []
+        rule.learn(self._map)
         self._rename = rule.keys(())
         for field, old in (
             ("weight_map", [key for key in self._map if self._rename(key) != key]),
@@ -119,7 +119,7 @@ class Index(Checkpoint):
         for shard in shards:
             with reading(shard.path):
                 keys += [(key, shard) for key in shard.keys()]
-        for (key, shard), *others in merging(keys):
+        for (key, shard), *others in merging(keys, self._rule.clean):
             for other_key, other in others:
                 if other.contents(other_key) != shard.contents(key):
                     raise conflict(
@@ -128,7 +128,7 @@ class Index(Checkpoint):
                     )
 
     def convert(self) -> dict[Path, Writer]:
-        check_ties(self._metadata, self._map)
+        check_ties(self._metadata, self._map, self._rule)
         return {self.path: _writer(self._converted())}
 
 

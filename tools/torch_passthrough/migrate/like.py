@@ -3,7 +3,7 @@
 import functools
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 
 from torch_passthrough.errors import PassthroughError
@@ -15,18 +15,26 @@ from torch_passthrough.migrate.base import (
     Trail,
 )
 from torch_passthrough.migrate.json_files import Index
+from torch_passthrough.migrate.own_children import own_children
 from torch_passthrough.migrate.report import describe_left, describe_skipped
 from torch_passthrough.migrate.rules import clean_pattern, Rename, Rule
 from torch_passthrough.migrate.survey import Survey
 
 
+NOUN = "differently spelled key"
 _SEGMENT = "_orig_mod"
 _NAME = re.compile(r"\w+(\.\w+)+")
+# These wrap a module too. They are in the paths of _metadata, but not in keys.
+_LEVELS = ("_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 Names = dict[Trail, set[str]]
 
 
 def _clean_place(place: Trail) -> Trail:
     return tuple(clean(step) if isinstance(step, str) else step for step in place)
+
+
+def _clean_word(word: str) -> str:
+    return clean(f"{word}.")[:-1] or word
 
 
 def _as_prefix(path: str) -> str:
@@ -36,29 +44,62 @@ def _as_prefix(path: str) -> str:
 class _Spelling:
     """How the names in one place are spelled."""
 
-    def __init__(self, names: Iterable[str]) -> None:
+    def __init__(self, names: Collection[str], modules: Collection[str] = ()) -> None:
+        self._names = {*names, *modules}
+        self._own = own_children(names, [prefix[:-1] for prefix in modules])
+        self._kept = {clean(prefix, self._own) for prefix in self._own}
         self.known: dict[str, set[str]] = defaultdict(set)
+        for name in names:
+            self.known[self.clean(name)].add(name)
         self.wrappers: dict[tuple[str, ...], int] = {}
         """For the path of each module that has wrappers, their number."""
-        for name in names:
-            self.known[clean(name)].add(name)
-            path: tuple[str, ...] = ()
-            count = 0
-            for word in name.split(".")[:-1] if _SEGMENT in name else ():
-                if word == _SEGMENT:
-                    count += 1
-                    self.wrappers[path] = max(count, self.wrappers.get(path, 0))
-                else:
-                    path, count = (*path, word), 0
+        self.words: dict[tuple[str, ...], str] = {}
+        """For a path whose last word has the segment inside it, that word."""
+        self.has_paths = bool(modules)
+        self.inside = {
+            self.clean(prefix).removesuffix(f"{level}.")
+            for prefix in modules
+            for level in _LEVELS
+            if prefix.endswith(f"{level}.{_SEGMENT}.")
+        }
+        for name in self._names:
+            if _SEGMENT in name:
+                self._add(name)
 
-    def with_wrappers(self, name: str) -> str:
-        words, result = clean(name).split("."), []
-        for i, word in enumerate(words):
-            result += [_SEGMENT] * self.wrappers.get(tuple(words[:i]), 0) + [word]
+    def _add(self, name: str) -> None:
+        path: tuple[str, ...] = ()
+        count, prefix = 0, ""
+        for word in name.split(".")[:-1]:
+            prefix += f"{word}."
+            if word == _SEGMENT and prefix not in self._own:
+                count += 1
+                self.wrappers[path] = max(count, self.wrappers.get(path, 0))
+            elif word not in _LEVELS:
+                path, count = (*path, _clean_word(word)), 0
+                if path[-1] != word:
+                    self.words[path] = word
+
+    def clean(self, name: str) -> str:
+        return clean(name, self._own if name in self._names else self._kept)
+
+    def with_wrappers(
+        self, name: str, is_inside: Callable[[str], bool] = lambda _: False
+    ) -> str:
+        """``is_inside`` says if the wrappers at a prefix are below one of _LEVELS."""
+        path: tuple[str, ...] = ()
+        count, prefix, result = self.wrappers.get(path, 0), "", []
+        for word in self.clean(name).split("."):
+            if not is_inside(prefix):
+                result, count = result + [_SEGMENT] * count, 0
+            prefix += f"{word}."
+            if word not in _LEVELS:
+                path = (*path, word)
+                count, word = self.wrappers.get(path, 0), self.words.get(path, word)
+            result.append(word)
         return ".".join(result)
 
     def spell(self, name: str, otherwise: str) -> str:
-        first, *others = sorted(self.known.get(clean(name), [otherwise]))
+        first, *others = sorted(self.known.get(self.clean(name), [otherwise]))
         if others:
             raise BadFile(
                 f"cannot tell whether {name!r} is to be {first!r} or {others[0]!r}, "
@@ -73,6 +114,7 @@ class _Recorder(Rule):
     adds_segments = True
 
     def __init__(self) -> None:
+        super().__init__()
         self.names: Names = defaultdict(set)
         self.patterns: list[tuple[Trail, str]] = []
 
@@ -81,7 +123,7 @@ class _Recorder(Rule):
 
     def _note(self, place: Trail, name: str) -> str:
         self.names[_clean_place(place)].add(name)
-        return clean(name)
+        return self.clean(name)
 
     def keys(self, place: Trail) -> Rename:
         return functools.partial(self._note, place)
@@ -108,18 +150,24 @@ class _Recorder(Rule):
 class _Like(Rule):
     """For one file. It notes what the file shares with OLD."""
 
-    noun = "differently spelled key"
+    noun = NOUN
     adds_segments = True
 
     def __init__(self, old: Path, places: dict[Trail, _Spelling]) -> None:
+        super().__init__()
         self._old, self._places = old, places
-        self._wrapped = {p: s for p, s in places.items() if s.wrappers}
+        self._paths: set[str] = set()
+        self._wrapped = {p: s for p, s in places.items() if s.wrappers or s.words}
         self._shared: set[Trail] = set()
         self._has_names = False
         self._unplaced: dict[Trail, str] = {}
 
     def may_change(self, text: str) -> bool:
         return _SEGMENT in text or bool(_NAME.fullmatch(text))
+
+    def learn(self, keys: Collection[str], paths: Collection[str] = ()) -> None:
+        super().learn(keys, paths)
+        self._paths.update(paths)
 
     def has_place(self, place: Trail) -> bool:
         return _clean_place(place) in self._places
@@ -134,9 +182,16 @@ class _Like(Rule):
                 if "." in name and any(name in s.known for s in self._wrapped.values()):
                     self._unplaced.setdefault(place, name)
                 return name
-            if clean(name) in spelling.known:
+            known = "".join(spelling.known.get(spelling.clean(name), ()))
+            # Keys such as "step" and "_metadata" are in the files of any model.
+            if "." in known or (known and not self._wrapped):
                 self._shared.add(place)
-            return spelling.spell(name, spelling.with_wrappers(name))
+            is_extra = (
+                name in self.scalars and "." not in name and name != "_extra_state"
+            )
+            return spelling.spell(
+                name, name if is_extra else spelling.with_wrappers(name)
+            )
 
         return rename
 
@@ -144,15 +199,16 @@ class _Like(Rule):
         spelling = self._places.get(_clean_place(place), _Spelling(()))
         return lambda name: spelling.spell(name, name)
 
-    def _modules(self, place: Trail) -> _Spelling | None:
-        """If OLD has no ``_metadata``, its keys say where the wrappers are."""
-        place = _clean_place(place)
-        return self._places.get(place) or self._places.get(place[:-1])
-
     def paths(self, place: Trail) -> Rename:
-        if (spelling := self._modules(place)) is None:
+        if (spelling := self._places.get(_clean_place(place)[:-1])) is None:
             return lambda path: path
-        return lambda path: spelling.with_wrappers(_as_prefix(path))[:-1]
+
+        def is_inside(prefix: str) -> bool:
+            # Without paths in OLD, take it for checkpoint_wrapper(compile(block)).
+            is_assumed = prefix + _LEVELS[0] in self._paths and not spelling.has_paths
+            return is_assumed or prefix in spelling.inside
+
+        return lambda path: spelling.with_wrappers(_as_prefix(path), is_inside)[:-1]
 
     def wrapper_paths(self, place: Trail, path: str) -> list[str]:
         words, paths = self.paths(place)(path).split("."), []
@@ -170,18 +226,18 @@ class _Like(Rule):
         for part in parts:
             # A part ends at its last word, so a segment goes with the name after it.
             end = 0
+            cleaned = list(map(_clean_word, words))
             for word in clean(part).split("."):
-                end = words.index(word, end) + 1 if word in words[end:] else end
+                end = cleaned.index(word, end) + 1 if word in cleaned[end:] else end
             result.append(".".join(words[:end]) if end else part)
             del words[:end]
         return result
 
     def review(self, found: Checkpoint) -> None:
-        # Keys such as "model" and "step" are in the files of any model.
         weights = [p for p in self._wrapped if p[-1:] != ("_metadata",)]
         if self._has_names and self._shared.isdisjoint(weights or self._places):
             raise BadFile(f"it shares no key with {self._old}")
-        found.left = ()
+        found.left, found.is_partial = (), found.is_partial or bool(self._unplaced)
         found.notices = [
             f"{name!r} at {show(place)} is left as it is, since {self._old} has no "
             "names in that place"
@@ -218,6 +274,7 @@ class Example:
             for file in [path, *(shard for shards in sets for shard in shards)]:
                 for place, names in recorders[path].names.items():
                     self._names[file][place] |= names
+        self.is_partial = any(recorder.patterns for recorder in recorders.values())
         if not survey.inspected:
             raise PassthroughError(f"{old}: it has no checkpoint to take names from")
         self.notices += describe_skipped(survey)
@@ -234,5 +291,8 @@ class Example:
             for file in files:
                 for place, found in self._names[file].items():
                     names[place] |= found
-            self._places[files] = {p: _Spelling(found) for p, found in names.items()}
+            self._places[files] = {
+                place: _Spelling(found, names.get((*place, "_metadata"), ()))
+                for place, found in names.items()
+            }
         return _Like(self.old, self._places[files])

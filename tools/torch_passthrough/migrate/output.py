@@ -1,10 +1,8 @@
 """Streaming bytes into a new file, in constant memory."""
 
-import contextlib
 import functools
 import hashlib
 import os
-import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,7 +12,6 @@ from torch_passthrough.errors import PassthroughError
 
 
 _BUFFER = 1 << 20
-_STRIDE = 16 << 20
 
 
 @dataclass(frozen=True)
@@ -52,45 +49,16 @@ class Span:
 class Output:
     def __init__(self, file: BinaryIO, progress: Callable[[int], object]) -> None:
         self._file, self._progress = file, progress
-        self.position = self._flushed = 0
+        self.position = 0
 
     def write(self, data: bytes) -> None:
         self._file.write(data)
-        self._advance(len(data))
+        self.position += len(data)
+        self._progress(len(data))
 
     def copy(self, span: Span) -> None:
-        done = 0
-        if sys.platform == "linux" and span.size > _BUFFER // 16:
-            self._file.flush()
-            # If the file system refuses, the plain writes below go on, or say why.
-            with (
-                open(span.path, "rb", buffering=0) as src,
-                contextlib.suppress(OSError),
-            ):
-                while count := os.sendfile(
-                    self._file.fileno(),
-                    src.fileno(),
-                    span.start + done,
-                    min(span.size - done, _STRIDE),
-                ):
-                    done += count
-                    self._advance(count)
-        if done < span.size:
-            for chunk in Span(span.path, span.start + done, span.size - done).chunks():
-                self.write(chunk)
-
-    def _advance(self, count: int) -> None:
-        self.position += count
-        self._progress(count)
-        if sys.platform == "linux" and self.position - self._flushed >= _STRIDE:
-            # This starts the write to disk, which then overlaps with the copying.
-            size = self.position - self._flushed
-            with contextlib.suppress(OSError):
-                descriptor = self._file.fileno()
-                os.posix_fadvise(
-                    descriptor, self._flushed, size, os.POSIX_FADV_DONTNEED
-                )
-            self._flushed = self.position
+        for chunk in span.chunks():
+            self.write(chunk)
 
 
 Writer = Callable[[Output], None]
@@ -98,10 +66,6 @@ Writer = Callable[[Output], None]
 
 def literal(data: bytes) -> Writer:
     return lambda output: output.write(data)
-
-
-def copier(path: Path) -> Writer:
-    return lambda output: output.copy(Span.whole(path))
 
 
 def write_file(path: Path, writer: Writer, progress: Callable[[int], object]) -> None:

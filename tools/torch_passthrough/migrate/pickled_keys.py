@@ -38,6 +38,17 @@ def _is_module(node: Node) -> bool:
     return wrapper or {"_modules", "_parameters"} <= node.attributes().keys()
 
 
+def _is_plain_tensor(node: Node) -> bool:
+    """Most of a checkpoint's nodes are inside these, which hold no name."""
+    return node.kind == "object" and node.value == "torch._utils._rebuild_tensor_v2"
+
+
+def _is_scalar(node: Node) -> bool:
+    if _is_plain_tensor(node):  # It is made from a storage, an offset and a shape.
+        return not any(shape.items for shape in node.items[-1].items[2:3])
+    return "._rebuild_" not in str(node.value)
+
+
 def _below(node: Node, trail: Trail) -> Iterator[tuple[Node, Trail]]:
     index = 0
     for item in node.items:
@@ -56,13 +67,18 @@ class PickledKeys:
         self.pickle, self._rule = pickle, rule
         self.renames: dict[Node, str] = {}
         self.has_module = False
+        self._metadata_seen: set[Node] = set()
         self._dicts: list[Node] = []
         self._metadata: dict[Node, Trail] = {}
         self._spelled: dict[Node, tuple[dict[Node, str], Trail]] = {}
         self._keys: list[tuple[Trail, str]] = []
         self._module_names: list[tuple[Trail, str]] = []
         self._strings = {pickle.root: trail}
-        self._walk(trail)
+        places = list(self._walk(trail))
+        for node, _, values_are_names in places:
+            self._learn(node, values_are_names)
+        for place in places:
+            self._rename_in(*place)
         # The keys, or failing those, the entries of a hand-stripped _metadata.
         found = self._keys or self._module_names
         self.old_keys = list(dict.fromkeys(name for _, name in found))
@@ -90,7 +106,8 @@ class PickledKeys:
             return cls(again, rule, trail)
         return keys
 
-    def _walk(self, trail: Trail) -> None:
+    def _walk(self, trail: Trail) -> Iterator[tuple[Node, Trail, bool]]:
+        """Yield what may hold names, its place, and whether its values are names."""
         seen, queue = set(), deque([(self.pickle.root, trail, 0, True)])
         while queue:
             node, trail, depth, editable = queue.popleft()
@@ -101,20 +118,38 @@ class PickledKeys:
                 editable = False
             # One list can be both a plain value and an optimizer's names.
             names = editable and holds_names(trail)
-            if (node, editable, names) in seen:
-                if editable and self._rule.adds_segments:  # Each place has its rule.
-                    self._rename_in(node, trail, names)
+            is_new = (node, editable, names) not in seen
+            # With segments to add, each place has its own rule.
+            if (
+                editable
+                and (node.pairs or names)
+                and (is_new or self._rule.adds_segments)
+            ):
+                yield node, trail, names
+            if not is_new:
                 continue
             seen.add((node, editable, names))
-            if editable:
-                self._rename_in(node, trail, names)
             below = [(key, trail, False) for key, _ in node.pairs]
             below += [(*child, editable) for child in _below(node, trail)]
             for child, place, may_edit in below:
+                if _is_plain_tensor(child):
+                    continue
                 if child.items or child.pairs:
                     queue.append((child, place, depth + 1, may_edit))
                 elif has_segment(child.value):
                     self._strings.setdefault(child, place)
+
+    def _learn(self, node: Node, values_are_names: bool) -> None:
+        entries = dict(node.entries())
+        if metadata := node.attributes().get("_metadata"):
+            self._metadata_seen.add(metadata)
+            self._rule.learn(entries, dict(metadata.entries()))
+        elif values_are_names:
+            self._rule.learn([item.value for item in node.items if item.kind == "str"])
+        elif node not in self._metadata_seen:
+            self._rule.learn(entries)
+        if self._rule.adds_segments:
+            self._rule.scalars |= {k for k, v in entries.items() if _is_scalar(v)}
 
     def _rename(
         self, node: Node, trail: Trail, names: list[Node], rename: Rename
@@ -162,7 +197,9 @@ class PickledKeys:
         """The converted pickle. Of two equal entries for a key, loading keeps one."""
         raw: dict[tuple[int, int], bytes] = defaultdict(bytes)
         for node in self._dicts:
-            check_merges(node.entries(), lambda value: fingerprint(value, storage))
+            check_merges(
+                node.entries(), lambda v: fingerprint(v, storage), self._rule.clean
+            )
         for node, trail in self._metadata.items():
             renamed = [(key, entry) for key, entry in node.pairs if key in self.renames]
             for key, _ in renamed:

@@ -8,6 +8,7 @@ import contextlib
 import hashlib
 import io
 import pickletools
+import re
 import struct
 import warnings
 from collections.abc import Callable, Container, Iterator, Mapping
@@ -180,7 +181,11 @@ class Pickle:
 
 
 def _recalled(stream: Any) -> set[int]:
-    """The memo entries that a pickle reads again. It writes one for most values."""
+    """The memo entries that a pickle may read again. It writes one for most values."""
+    if isinstance(stream, io.BytesIO):  # Bytes that only look like this do no harm.
+        found = re.finditer(rb"(?s)(?=j(....)|g(\d{1,10})\n)", stream.getvalue())
+        gets = (int(m[2]) if m[2] else int.from_bytes(m[1], "little") for m in found)
+        return {*range(256), *gets}
     indexes: set[Any] = set()
     with contextlib.suppress(ValueError):  # The next pass finds the first fault.
         for opcode, argument, _ in pickletools.genops(stream):

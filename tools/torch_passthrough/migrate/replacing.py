@@ -4,29 +4,21 @@ Training tools pick the latest checkpoint, and delete the oldest, by those times
 """
 
 import contextlib
-import hashlib
 import os
-import secrets
-import shutil
 import stat
 import sys
 import tempfile
-from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 from torch_passthrough.errors import PassthroughError
-from torch_passthrough.files import copy_access, locked, STAGED_SUFFIX
-
-
-def _digest(name: str | Path) -> str:
-    return hashlib.sha256(os.fsencode(name)).hexdigest()[:16]
+from torch_passthrough.files import copy_access, locked, replacing, short_name
 
 
 def taking_turns(path: Path) -> contextlib.AbstractContextManager[bool]:
     """Let overlapping runs both succeed. They do no damage without this lock either."""
     # A lock file in the folder itself would change its time.
-    return locked(Path(tempfile.gettempdir()), _digest(path.resolve()))
+    return locked(Path(tempfile.gettempdir()), short_name(path.resolve()))
 
 
 def identity(path: Path) -> tuple[int, ...]:
@@ -71,48 +63,16 @@ def keep_access(path: Path, new: Path) -> None:
         print(f"notice: {path} now belongs to you", file=sys.stderr)
 
 
-def _temporary(target: Path) -> Path:
-    """A name that no other run uses, and that is short however long the target's is."""
-    return target.with_name(
-        f".{_digest(target.name)}.{secrets.token_hex(8)}{STAGED_SUFFIX}"
-    )
-
-
-def _remove(path: Path, target: Path) -> None:
-    with contextlib.suppress(OSError):
-        # If another run is filling it, that run now fails, and cannot publish a part.
-        path = path.rename(_temporary(target))
-        shutil.rmtree(path) if path.is_dir() else path.unlink()
-
-
-def leftovers(folder: Path) -> dict[str, list[Path]]:
-    """The temporaries that killed runs left in a folder, by their target's digest."""
-    found = defaultdict(list)
-    for path in folder.glob(f".*{STAGED_SUFFIX}"):
-        found[path.name.split(".")[1]].append(path)
-    return found
-
-
 @contextlib.contextmanager
-def replacing(
-    target: Path,
-    outcome: str,
-    leftovers: Callable[[Path], dict[str, list[Path]]] = leftovers,
-) -> Iterator[Path]:
-    """Yield a path to fill, then give it the name ``target``."""
-    temporary = _temporary(target)
-    first_release = target.with_name(f".{target.name}{STAGED_SUFFIX}")
+def publishing(target: Path, outcome: str) -> Iterator[Path]:
+    """Like ``replacing``, with an error that names the target and not its temporary."""
+    new = None
     try:
-        killed = leftovers(target.parent).get(_digest(target.name), [])
-        for path in [*killed, first_release]:
-            _remove(path, target)
-        yield temporary
-        os.replace(temporary, target)
+        with replacing(target) as new:
+            yield new
     except OSError as error:
-        name = str(error.filename or target).replace(str(temporary), str(target))
+        name = str(error.filename if new and error.filename else target)
         raise PassthroughError(
-            f"{name}: {error.strerror}. {outcome} Put that right, and run the same "
-            "command again."
+            f"{name.replace(str(new), str(target))}: {error.strerror}. {outcome} Put "
+            "that right, and run the same command again."
         ) from None
-    finally:
-        _remove(temporary, target)

@@ -1,10 +1,11 @@
 """The rule for names that a conversion takes. This one makes them clean."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 from torch_passthrough.keys import from_patch
-from torch_passthrough.migrate.base import Checkpoint, clean, clean_module_name, Trail
+from torch_passthrough.migrate.base import Checkpoint, clean, has_segment, Trail
+from torch_passthrough.migrate.own_children import own_children
 
 
 Rename = Callable[[str], str]
@@ -24,12 +25,33 @@ def clean_pattern(text: str) -> str:
     return text
 
 
+def _is_old(text: str | bytes, kept: list[str]) -> bool:
+    if isinstance(text, str):
+        own = max((p for p in kept if f"{text}.".startswith(p)), key=len, default="")
+        text = text[len(own) :]
+    return has_segment(text)
+
+
 class Rule:
     """The formats know where names are. They ask this what each one becomes."""
 
     noun = "old key"
     adds_segments = False
     """If so, a file without the segment can change, and each place has its own rule."""
+
+    def __init__(self, own: set[str] | None = None) -> None:
+        self._is_shard, self.own = own is not None, own or set()
+        """The prefixes that end in the name of a child of the model's own."""
+        self.scalars: set[str] = set()
+        """The keys whose values are single numbers, or are no tensors."""
+
+    def learn(self, keys: Collection[str], paths: Collection[str] = ()) -> None:
+        """See the keys of a dict, and those of its ``_metadata``, before renaming."""
+        if not self._is_shard:
+            self.own |= own_children(keys, paths)
+
+    def clean(self, name: str) -> str:
+        return clean(name, self.own)
 
     def may_change(self, text: str) -> bool:
         """Other strings take no memory of their own while a pickle is read."""
@@ -40,15 +62,15 @@ class Rule:
         return False
 
     def keys(self, place: Trail) -> Rename:
-        return clean
+        return self.clean
 
     def other_keys(self, place: Trail) -> Rename:
         """For a dict in which only some keys are names."""
-        return clean
+        return self.clean
 
     def paths(self, place: Trail) -> Rename:
         """For the modules in ``_metadata``."""
-        return clean_module_name
+        return lambda path: self.clean(f"{path}.")[:-1]
 
     def wrapper_paths(self, place: Trail, path: str) -> list[str]:
         """The entries that ``_metadata`` needs before the module at ``path``."""
@@ -60,17 +82,37 @@ class Rule:
 
     def parts(self, parts: Sequence[str]) -> list[str]:
         """For the keys of nested dicts, which DCP joins into one name."""
-        return list(map(clean, parts))
+        prefixes = ("".join(f"{p}." for p in parts[:i]) for i in range(len(parts)))
+        return [
+            clean(
+                part,
+                {
+                    own.removeprefix(prefix)
+                    for own in self.own
+                    if own.startswith(prefix)
+                },
+            )
+            for prefix, part in zip(prefixes, parts)
+        ]
 
     def review(self, found: Checkpoint) -> None:
         """Add notices to a file that was read under this rule, or refuse it."""
-        without_ddp = from_patch("_ddp_keys").without_ddp
+        if self.own:
+            kept = sorted(set(map(self.clean, self.own)))
+            found.left = [item for item in found.left if _is_old(item[1], kept)]
+            found.notices = [
+                f"{prefix[:-1]!r} is kept as a child of the model's own, since there "
+                "are other names beside it"
+                for prefix in kept
+            ]
+        without_ddp = from_patch("spelling").without_ddp
         for keys in found.old_keys_by_place():
             for key, bare in zip(keys, without_ddp(keys, lambda prefix: True)):
                 if key != bare:
                     found.notices = [
+                        *found.notices,
                         f"{key!r} becomes {clean(key)!r}. If `module.` is from DDP, "
                         "the converted file does not load into the model without DDP, "
-                        "as this one does on patched torch"
+                        "as this one does on patched torch",
                     ]
                     return

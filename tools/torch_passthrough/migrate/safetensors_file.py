@@ -61,6 +61,8 @@ class SafetensorsFile(Shard):
                 f"it is damaged: {size - position:,} bytes follow its tensors"
             )
         metadata = self._metadata or {}
+        rule.learn(header)
+        rule.scalars |= {name for name in header if not header[name].get("shape")}
         names = [name for name in header if self._rename(name) != name]
         listed = [*self._sharding(), *self._listed_names()]
         ties = changed_ties(metadata, header, rule)
@@ -121,9 +123,11 @@ class SafetensorsFile(Shard):
         return entry.get("dtype"), entry.get("shape"), self._spans[name].digest()
 
     def convert(self) -> dict[Path, Writer]:
-        check_merges([(key, key) for key in self.keys()], self.contents)
-        check_ties(self._metadata or {}, self._tensors)
-        check_ties(self._sharding(), ())
+        check_merges(
+            [(key, key) for key in self.keys()], self.contents, self._rule.clean
+        )
+        check_ties(self._metadata or {}, self._tensors, self._rule)
+        check_ties(self._sharding(), (), self._rule)
         # The format allows no gaps, so data closes up over a merged duplicate.
         kept = {self._rename(name): name for name in self._tensors}
         if "__metadata__" in kept:

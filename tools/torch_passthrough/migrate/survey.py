@@ -20,7 +20,7 @@ from torch_passthrough.migrate.base import (
 )
 from torch_passthrough.migrate.formats import (
     has_our_name,
-    looks_like_a_checkpoint,
+    may_hold_old_names,
     recognise,
 )
 from torch_passthrough.migrate.json_files import Index, OtherText
@@ -28,7 +28,7 @@ from torch_passthrough.migrate.rules import Rule
 
 
 # Version control, package managers and a hub's cache keep their own files here.
-_NOT_SEARCHED = {".git", ".hg", ".dvc", "site-packages", ".no_exist"}
+_NOT_SEARCHED = {".git", ".hg", ".dvc", "site-packages", "__pycache__", ".no_exist"}
 _UNSHARDED = ("*model.safetensors", "*pytorch_model.bin")
 
 
@@ -42,6 +42,15 @@ def _is_readable(path: Path) -> bool:
 
 def in_hub_cache(path: Path) -> bool:
     return any(part.startswith("models--") for part in path.parts)
+
+
+def followed(path: Path) -> Path:
+    """The file that a link stands for, unless a cache or version control owns that."""
+    if not (path.is_symlink() and path.is_file()):
+        return path
+    target = path.resolve()
+    is_shared = in_hub_cache(target) or not _NOT_SEARCHED.isdisjoint(target.parts)
+    return path if is_shared else target
 
 
 def holds_weights(path: Path) -> bool:
@@ -189,7 +198,7 @@ class Survey:
         """Open a file for the first time: count it, and check what it points to."""
         found = self.open(path)
         if found is None or isinstance(found, OtherText):
-            if looks_like_a_checkpoint(path):
+            if not found and path.suffix != ".distcp" and may_hold_old_names(path):
                 self.uninspected.append(path)
             return found
         self.inspected += 1

@@ -150,7 +150,7 @@ class LegacyFile(_TorchFile):
             raise truncated(size, position)
         self._scan()
         if position < size:
-            self.has_unread_part = True
+            self.is_partial = True
             self.note = (
                 f"notice: the {size - position:,} bytes after its first object, such "
                 "as a second torch.save, are not inspected and are left as they are"

@@ -12,31 +12,20 @@ from torch_passthrough import __version__
 from torch_passthrough.errors import PassthroughError
 from torch_passthrough.files import (
     copy_access,
+    discard_leftovers,
     locked,
     read_if_present,
-    staged,
+    replacing,
     sync_folder,
 )
 from torch_passthrough.patching.patch import data_root, Patch
 from torch_passthrough.patching.record import digest, Entry, RECORD, Record
-from torch_passthrough.patching.switch import MEANINGS, Switch, VARIABLE
+from torch_passthrough.patching.switch import Switch, VARIABLE
 from torch_passthrough.patching.tree import imported_root, installed_root, State, Tree
 
 
 Step = tuple[Path, bytes | None]
 """A file and its next content. None removes it."""
-
-
-def _stage(path: Path, content: bytes, temporary: Path) -> None:
-    temporary.unlink(missing_ok=True)
-    with open(temporary, "xb") as file:
-        file.write(content)
-        file.flush()
-        os.fsync(file.fileno())
-    # A strict umask must not hide a new file from the install's other users.
-    models = [path, *(folder / "__init__.py" for folder in path.parents)]
-    if like := next((model for model in models if model.exists()), None):
-        copy_access(like, temporary)
 
 
 def _drop_bytecode(path: Path) -> None:
@@ -59,41 +48,62 @@ def _write_bytecode(root: Path, name: str) -> None:
         py_compile.compile(str(path), dfile=name, quiet=2, invalidation_mode=mode)
 
 
-def _put(path: Path, temporary: Path | None) -> None:
+def _remove(path: Path) -> None:
     _drop_bytecode(path)
-    if temporary is None:
-        path.unlink(missing_ok=True)
-    else:
-        os.replace(temporary, path)  # Never a write: uv hard-links files to its cache.
+    path.unlink(missing_ok=True)
     sync_folder(path.parent)
 
 
-def _temporaries(path: Path) -> list[Path]:
-    return [staged(path), staged(path.with_name(path.name + ".last"))]
+@contextlib.contextmanager
+def _step(path: Path, content: bytes | None) -> Iterator[None]:
+    """Write the content on entry, and put it in place on a successful exit."""
+    try:
+        if content is None:
+            yield
+            _remove(path)
+            return
+        if not path.parent.exists():
+            path.parent.mkdir()
+            copy_access(path.parents[1], path.parent)
+        with replacing(path) as new:
+            with open(new, "xb") as file:
+                file.write(content)
+                file.flush()
+                os.fsync(file.fileno())
+            # A strict umask must not hide a new file from the install's other users.
+            models = [path, *(folder / "__init__.py" for folder in path.parents)]
+            if like := next((model for model in models if model.exists()), None):
+                copy_access(like, new)
+                new.touch()
+            yield
+            _drop_bytecode(path)
+    except OSError as error:
+        vars(error).setdefault("step", path)  # The first to fail names its file.
+        raise
+
+
+def _take(steps: list[Step]) -> None:
+    """Everything is written before any rename."""
+    try:
+        with contextlib.ExitStack() as stack:
+            for step in reversed(steps):
+                stack.enter_context(_step(*step))
+    finally:
+        for path, _ in steps:
+            with contextlib.suppress(OSError):
+                path.parent.rmdir()  # The patch's own package, if it is empty.
 
 
 def _commit(steps: list[Step]) -> None:
-    """Take all the steps in order, or none. Everything is written before any rename."""
+    """Take all the steps in order, or none."""
     before = {path: read_if_present(path) for path, _ in steps}
-    ready: list[tuple[Path, Path | None]] = []
-    done: list[Path] = []
-    path = steps[0][0]
     try:
-        for path, content in steps:
-            temporary = _temporaries(path)[any(path == p for p, _ in ready)]
-            if content is not None:
-                _stage(path, content, temporary)
-            ready.append((path, None if content is None else temporary))
-        for path, source in ready:
-            _put(path, source)
-            done.append(path)
+        _take(steps)
     except OSError as error:
-        outcome = "Nothing was changed."
+        outcome, path = "Nothing was changed.", vars(error)["step"]
         try:
-            for changed in reversed(dict.fromkeys(done)):
-                if (old := before[changed]) is not None:
-                    _stage(changed, old, staged(changed))
-                _put(changed, None if old is None else staged(changed))
+            undo = reversed(before.items())
+            _take([(p, old) for p, old in undo if read_if_present(p) != old])
         except OSError:
             outcome = "Torch is half-patched until `apply` or `revert` succeeds."
         if error.errno in (errno.EACCES, errno.EPERM, errno.EROFS):
@@ -110,15 +120,6 @@ def _commit(steps: list[Step]) -> None:
         raise PassthroughError(
             f"cannot write {path}: {error.strerror or error}. {outcome} {way_out}"
         ) from None
-    finally:
-        _sweep(list(before))
-
-
-def _sweep(paths: list[Path]) -> None:
-    for path in paths:
-        for temporary in _temporaries(path):
-            with contextlib.suppress(OSError):
-                temporary.unlink()
 
 
 @contextlib.contextmanager
@@ -126,7 +127,10 @@ def _opened(target: Path | None) -> Iterator[Tree]:
     root = target or installed_root()
     with locked(root / "torch"):
         tree = Tree(root, Patch.load())
-        _sweep([tree.root / name for name in [*tree.current, RECORD]])
+        for folder in {(tree.root / name).parent for name in [*tree.current, RECORD]}:
+            discard_leftovers(folder)
+            with contextlib.suppress(OSError):
+                folder.rmdir()
         yield tree
 
 
@@ -235,8 +239,8 @@ def status(target: Path | None) -> bool:
     print(f"torch:    {tree.version}")
     print(f"location: {tree.root / 'torch'}")
     print(f"patch:    {state}")
-    switch = Switch.of(tree.root) or Switch(list(MEANINGS), default="1")
-    print(f"default:  {switch.default}")
-    print(f"switch:   {switch.describe()}")
+    if switch := Switch.of(tree.root):
+        print(f"default:  {switch.default}")
+        print(f"switch:   {switch.describe()}")
     tree.warn_if_untested()
     return tree.state is State.PATCHED

@@ -9,9 +9,17 @@ import sys
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
+import platformdirs
+
 from torch_passthrough import __version__, modes
 from torch_passthrough.errors import PassthroughError
-from torch_passthrough.files import locked, read_if_present, STAGED_SUFFIX
+from torch_passthrough.files import (
+    discard,
+    discard_leftovers,
+    locked,
+    read_if_present,
+    replacing,
+)
 from torch_passthrough.patching import own_torch, switch
 from torch_passthrough.patching.patch import Patch
 from torch_passthrough.patching.record import RECORD
@@ -27,8 +35,7 @@ _CHECK = b'__import__("torch._own_torch")._own_torch.check_overlay()  # An overl
 def cache_folder() -> Path:
     if custom := os.environ.get("TORCH_PASSTHROUGH_CACHE"):
         return Path(custom).absolute()
-    base = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    return Path(base, "torch-passthrough").absolute()
+    return platformdirs.user_cache_path("torch-passthrough").absolute()
 
 
 def _walk(root: Path, folder: str, bytecode: bool) -> Iterator[tuple[str, str]]:
@@ -107,14 +114,6 @@ def _is_whole(folder: Path, root: Path, files: Mapping[str, bytes | None]) -> bo
     )
 
 
-def _remove_killed_builds(cache: Path) -> None:
-    # The first release built in folders named tmp*.
-    older = [path.parents[1] for path in cache.glob("tmp????????/new/torch")]
-    for scratch in [*cache.glob(f"*{STAGED_SUFFIX}"), *older]:
-        if scratch.is_dir():
-            shutil.rmtree(scratch, ignore_errors=True)
-
-
 def ensure(tree: Tree, files: Mapping[str, bytes | None]) -> Path:
     """Return the overlay of ``tree`` with ``files`` replaced, building it if needed."""
     cache = cache_folder()
@@ -127,20 +126,16 @@ def ensure(tree: Tree, files: Mapping[str, bytes | None]) -> Path:
     folder = cache / _fingerprint(tree.root, files) / "site-packages"
     if _is_whole(folder, tree.root, files):
         return folder
-    import tempfile  # Not at the top, as a cached `run` has to be quick.
-
     try:
         cache.mkdir(parents=True, exist_ok=True)
         with locked(cache) as alone:
             if alone:
-                _remove_killed_builds(cache)
+                discard_leftovers(cache)
             if not _is_whole(folder, tree.root, files):
-                with tempfile.TemporaryDirectory(STAGED_SUFFIX, dir=cache) as scratch:
-                    _build(tree.root, files, Path(scratch, "new"))
-                    if folder.exists() and not _is_whole(folder, tree.root, files):
-                        folder.rename(Path(scratch, "damaged"))
-                    folder.parent.mkdir(exist_ok=True)
-                    Path(scratch, "new").rename(folder)
+                with replacing(folder.parent) as new:
+                    _build(tree.root, files, new / folder.name)
+                    if not _is_whole(folder, tree.root, files):
+                        discard(folder.parent)
     except OSError as error:
         # With no lock to be had, another rank may have won the rename.
         if not (os.path.isdir(folder) and _is_whole(folder, tree.root, files)):
@@ -180,10 +175,10 @@ def for_installed_torch(
         if any(tree.current[n] is None for n in tree.patch.new_files) or (
             tree.record and tree.record.release != __version__
         ):
-            print(
-                f"torch-passthrough: notice: the torch in {tree.root} has another "
-                f"version of the patch than {__version__}, and is used as it is.",
-                file=sys.stderr,
+            raise PassthroughError(
+                f"the torch in {tree.root} has another version of the patch than "
+                f"{__version__}, which cannot be replaced because it was edited or is "
+                "not from `apply`. Undo that with git, or reinstall torch."
             )
         return None
     files = tree.patched(mode or _inherited_default(tree.root))
@@ -223,8 +218,10 @@ def activate(mode: str | None = None) -> None:
     if "torch" not in sys.modules:
         if folder := for_installed_torch(mode=mode):
             enter(folder)
-    elif "torch.nn._clean_keys" not in sys.modules:
-        raise PassthroughError(f"an unpatched torch is already imported. {advice}")
+    elif switch.MODULE not in sys.modules:
+        raise PassthroughError(
+            f"a torch without this release's patch is already imported. {advice}"
+        )
     elif mode not in (None, modes.mode()):
         raise PassthroughError(
             f"torch is already imported in mode {modes.mode()}. {advice}"

@@ -37,28 +37,23 @@ def _read(folder: str, name: str) -> bytes | None:
     return None
 
 
-def _say(notice: str) -> None:
-    with contextlib.suppress(OSError, ValueError):  # Its stderr may be closed.
-        print(f"torch-passthrough: notice: {notice}", file=sys.stderr)
-
-
 def check_overlay() -> None:
     """An overlay reaches every child process, also later ones and foreign ones."""
     overlay = os.path.dirname(os.path.dirname(__file__))
     source = os.fsdecode(_read(overlay, MARKER) or b"")
-    if _read(overlay, VERSION_COPY) != _read(source, "torch/version.py"):
-        _say(
-            f"the torch in {source} was replaced after this overlay was built, so this "
-            "process gets a mix of two versions. End `torch-passthrough run`, or the "
-            "program that called activate(), and start it again."
+    version = _read(overlay, VERSION_COPY)
+    if version != _read(source, "torch/version.py"):
+        raise ImportError(
+            f"The torch in {source} was replaced after this overlay was built, so this "
+            "process would get a mix of two versions. End `torch-passthrough run`, or "
+            "the program that called activate(), and start it again."
         )
     own = own_root()
-    if own is None or os.path.realpath(own) != os.path.realpath(source):
-        instead = f"and not its own in {own}" if own else "as it has none of its own"
-        _say(
-            f"{sys.executable} is using the torch in "
-            f"{source}, through an overlay on PYTHONPATH, {instead}. To give it its "
-            f"own, start it with: torch-passthrough run -- {sys.executable} ..."
+    if own is not None and _read(own, "torch/version.py") != version:
+        raise ImportError(
+            f"{sys.executable} has its own torch in {own}, but PYTHONPATH has an "
+            f"overlay of another version, from {source}. Start it with: "
+            f"torch-passthrough run -- {sys.executable} ..."
         )
 
 

@@ -3,8 +3,11 @@
 import enum
 import os
 import re
+import shutil
 import sys
 from pathlib import Path
+
+from packaging.version import InvalidVersion, Version
 
 from torch_passthrough.errors import PassthroughError
 from torch_passthrough.files import read_if_present
@@ -53,15 +56,11 @@ def installed_root() -> Path:
 
 def find_program(program: str) -> str:
     """Windows would look beside the base Python first, and so miss a venv's own."""
-    import shutil
-
     return (shutil.which(program) or program) if sys.platform == "win32" else program
 
 
 def root_for(program: str) -> Path:
     """The real torch of the environment that ``program`` is in, or else of ours."""
-    import shutil
-
     folder = Path(shutil.which(program) or sys.executable).absolute().parent
     prefix = folder.parent if folder.name in ("bin", "Scripts") else folder
     if prefix.resolve() != Path(sys.prefix).resolve():
@@ -116,7 +115,8 @@ class Tree:
         if name in self.ours or content is None or content == original:
             return False
         added = [n for n, entry in self.entries.items() if entry.original is None]
-        modules = [n.removesuffix(".py").replace("/", ".").encode() for n in added]
+        paths = (n.removesuffix(".py").removesuffix("/__init__") for n in added)
+        modules = [path.replace("/", ".").encode() for path in paths]
         if name in added or any(module in content for module in modules):
             return True
         # It imports nothing of ours, so it may be the stock file of another torch.
@@ -168,13 +168,17 @@ class Tree:
         ``mode`` becomes the default. Without it, the one that is there is kept.
         """
         files = {**self.restored(), **self.patch.render(self.stock)}
-        if mode := mode or switch.default_in(self.current.get(switch.FILE)):
+        defaults = (switch.default_in(self.current[name]) for name in self.ours)
+        if mode := mode or next(filter(None, defaults), None):
             files[switch.FILE] = switch.with_default(files[switch.FILE] or b"", mode)
         return files
 
     def warn_if_untested(self) -> None:
-        match = re.match(r"(\d+)\.(\d+)", self.version)
-        if match and (int(match[1]), int(match[2])) > SUPPORTED[1]:
+        try:
+            is_newer = Version(self.version).release[:2] > SUPPORTED[1]
+        except InvalidVersion:
+            return
+        if is_newer:
             newest = ".".join(map(str, SUPPORTED[1]))
             print(
                 f"torch-passthrough: notice: torch {self.version} is newer than any "
