@@ -6,9 +6,6 @@ import os
 from mode_processes import in_mode, Processes
 
 
-RELEASES = ["159fc69", "f6e017e", "9c16e28", "9ddde06"]
-
-
 def stock_environment():
     return {**os.environ, "PYTHONPATH": os.environ["PYTORCH_TEST_STOCK_PYTHONPATH"]}
 

@@ -121,6 +121,12 @@ class TestEitherSpelling(CompiledTestCase):
             model.load_state_dict(state)
             self.assertEqual(gc.collect(), 0)
 
+    def test_buffer_of_the_wrapper_itself(self):
+        for inner, keys in ((nn.Identity(), []), (nn.PReLU(), ["weight"])):
+            (model := compiled(inner)).register_buffer("count", torch.zeros(1))
+            model.load_state_dict(dict.fromkeys(["count", *keys], torch.ones(1)))
+            self.assertEqual(model.state_dict()["count"], torch.ones(1))
+
     def test_half_of_the_keys_in_each_spelling(self):
         model = compiled(nn.Linear(1, 1))
         state = {f"{OLD}weight": torch.ones(1, 1), "bias": torch.ones(1)}

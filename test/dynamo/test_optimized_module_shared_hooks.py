@@ -154,6 +154,11 @@ class TestHooks(CompiledTestCase):
                     module.register_forward_hook(add_one)
         self.assertEqual(counter.frame_count, 1)
 
+    def test_traced_code_that_holds_the_module_and_its_wrapper(self):
+        wrapper = compiled(layer := nn.Linear(4, 4))
+        call = compiled(lambda: layer(X) + wrapper(X), fullgraph=True)
+        self.assertEqual(call(), layer(X) * 2)
+
     def test_equal_layers_share_a_graph(self):
         counter = CompileCounter()
         for _ in range(10):

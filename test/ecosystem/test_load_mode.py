@@ -8,16 +8,14 @@ import deepspeed_run
 import lightning
 import peft
 import pytest
-import test_upgrade_page as page
+import test_what_can_break as page
 from tensordict import TensorDict, TensorDictParams
 from tiny_models import (
-    adapter_logits,
     compile_as,
     Counting,
     fit,
     llama,
     logits,
-    pretrained_logits,
     TOKENS,
     trainer,
     write,
@@ -53,7 +51,7 @@ def own_reader(folder):
 
 def adapter(folder):
     base = llama(0, "blocks", tied=False)
-    return logits(peft.PeftModel.from_pretrained(base, folder)), adapter_logits(folder)
+    return logits(peft.PeftModel.from_pretrained(base, folder))
 
 
 def device_map(folder):
@@ -64,7 +62,7 @@ def device_map(folder):
 
 def pretrained(folder):
     load_sharded_checkpoint(model := llama(1, "root", tied=False), folder, strict=True)
-    return logits(model), pretrained_logits(folder)
+    return logits(model)
 
 
 @pytest.mark.parametrize(
@@ -179,7 +177,7 @@ def outcome(function):
     ],
 )
 def test_code_that_depends_on_the_wrappers_shape(caller):
-    """test_upgrade_page.py has the slice, hotswap_adapter, timm and a PEFT resume."""
+    """test_what_can_break.py has the slice, hotswap_adapter, timm and a PEFT resume."""
     assert load_mode().run(outcome, caller) == stock().run(caller)
 
 

@@ -171,6 +171,16 @@ def test_unwrap_model(layout, in_ddp, request):
     assert_is_compiled_twin(kept, llama(0))
 
 
+def test_compiled_ddp_is_still_called_after_unwrap_model(request):
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    request.addfinalizer(dist.destroy_process_group)
+    model, calls = compiled(ddp := DDP(nn.PReLU())), []
+    ddp.register_forward_hook(lambda *args: calls.append(1))
+    accelerate.Accelerator(cpu=True).unwrap_model(model)
+    model(torch.ones(1))
+    assert calls == [1]
+
+
 def test_deepspeed_keeps_buffers_and_ties(layout, tmp_path):
     weights = ranks().run(deepspeed_run.run, 0, layout, tmp_path)
     assert_close(weights, ranks().run(deepspeed_run.run, 0, "eager"))
@@ -225,7 +235,7 @@ def test_tensordict(layout):
 
 def test_compile_regions_of_a_model_without_equal_blocks():
     model = accelerate.utils.compile_regions(inner := nn.PReLU(), backend="eager")
-    assert model._orig_mod is inner and not hasattr(inner, "_orig_mod")
+    assert not hasattr(inner, "_orig_mod") and model._orig_mod is inner
 
 
 def test_removing_accelerates_hooks_frees_to(tmp_path):
@@ -234,7 +244,7 @@ def test_removing_accelerates_hooks_frees_to(tmp_path):
     with pytest.raises(RuntimeError, match="can't move a model"):
         model.to(torch.double)
     accelerate.hooks.remove_hook_from_module(model, recurse=True)
-    assert "to" not in vars(model) and model.to.__func__ is nn.Module.to
+    assert model.to(torch.double) is model and model[0].weight.dtype == torch.double
 
 
 def test_mapping_over_a_module_that_is_a_pytree():

@@ -35,11 +35,11 @@ from compiled_models import (
     saved,
     WRAPPED,
 )
+from releases import RELEASES
 from stock_processes import (
     load_mode,
     load_mode_ranks,
     ranks,
-    RELEASES,
     stock,
     stock_ranks,
     switched_off,

@@ -3,6 +3,7 @@ import shutil
 import pytest
 from tool_helpers import snapshot, spawn, STOCK
 
+from releases import RELEASES
 from torch_passthrough.cli import main
 from torch_passthrough.patching.patch import Patch
 
@@ -23,7 +24,7 @@ def site(tmp_path):
     return root
 
 
-@pytest.fixture(params=["159fc69", "f6e017e", "9c16e28"])
+@pytest.fixture(params=RELEASES)
 def earlier_release(request, release, site):
     """A function that runs the `apply` of a released main."""
     folder = release(request.param)
@@ -31,7 +32,7 @@ def earlier_release(request, release, site):
         (site / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(STOCK.root / name, site / name)
     env = {"PYTHONPATH": folder / "tools"}
-    return lambda target: spawn("apply", "--target", target, env=env, check=True)
+    return lambda *words: spawn("apply", "--target", *words, env=env, check=True)
 
 
 @pytest.fixture
@@ -50,16 +51,17 @@ def cli(capsys):
 def migrate(cli):
     """Convert a copy, and check what holds for every conversion. Returns the copy."""
 
-    def run(source):
+    def run(source, status=0):
         before = snapshot(source)
         once, twice = (
             source.with_name(f"{n}-{source.name}") for n in ("once", "twice")
         )
         assert cli("migrate", "--check", source)[0] == 1
         code, text = cli("migrate", source, once)
-        assert code == 0 and "Converted" in text, text
+        assert code == status and "Converted" in text, text
         assert snapshot(source) == before
-        assert cli("migrate", "--check", once)[0] == cli("migrate", once, twice)[0] == 0
+        assert cli("migrate", "--check", once)[0] == status
+        assert cli("migrate", once, twice)[0] == status
         assert snapshot(twice) == snapshot(once)
         return once
 

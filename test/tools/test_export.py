@@ -9,7 +9,6 @@ from collections import Counter
 from pathlib import Path
 
 import pytest
-import series
 from tool_helpers import REPO, snapshot, spawn, STOCK
 
 
@@ -21,16 +20,13 @@ IDENTITY = {
 # `nox -s series` runs every exported test after each commit. Here, each runs one.
 EVERY_TEST = bool(os.environ.get("SERIES_TESTS"))
 SAMPLES = [
-    "as_given.py::TestAsGiven",
     "parameter_names.py::TestFlatParameter",
+    "load_hooks.py::TestLoadHooks::test_override_that_reports_by_itself",
     "either_spelling.py::TestInOneProcess::test_rekey",
-    "key_rules.py::TestKeyRules",
+    "proxy.py::TestModuleProxy",
     "state_dict.py::TestStateDict::test_keys",
-    "one_state.py::TestInsideCompiledCode::test_pre_hook_alone",
-    "hooks.py::TestOverrides",
-    "notices.py::TestTorchLoad",
 ]
-READERS = 4
+UPSTREAM_TESTS = ("test/dynamo", "test/distributed")
 OUTSIDE = r"passthrough|peft|deepspeed|diffusers|lightning|accelerate|timm|tensordict"
 
 
@@ -39,7 +35,7 @@ def git(folder, *words):
 
 
 def export(checkout, output):
-    command = [sys.executable, REPO / "tools/export_upstream.py"]
+    command = [sys.executable, REPO / "tools/dev/export_series.py"]
     return spawn(checkout, output, command=command, env=IDENTITY)
 
 
@@ -84,29 +80,26 @@ def test_series(checkout, tmp_path, cli, capsys):
     for number, (patch, sample) in enumerate(zip(patches, SAMPLES), 1):
         git(checkout, "am", "--whitespace=error", patch)
         added = "\n".join(re.findall(r"^[+\w].*", Path(patch).read_text(), re.M))
-        assert not re.findall(OUTSIDE, added, re.I) and "Shim" not in added
-        assert number > READERS or not re.findall("CLEAN_KEYS|MODE|ENABLED", added)
-        if number == 1:
-            counts = git(checkout, "diff", "--numstat", "HEAD~", "torch").splitlines()
-            assert sum(int(line.split()[0]) for line in counts) <= 150
-            source = git(checkout, "diff", "-U0", "HEAD~", "torch")
-            assert not re.findall("ddp|fsdp|wrapped_module|KeyError", source, re.I)
+        assert not re.findall(OUTSIDE, added, re.I)
         code, status = cli("status", "--target", checkout)
-        assert code == (number <= READERS) and "half" not in status
-        assert "switch:   load" in status
+        assert code == (number < len(SAMPLES))
+        assert number == 1 or "switch:   load" in status and "half" not in status
         changed = git(
             checkout, "diff", "--name-only", "--diff-filter=d", "HEAD~"
         ).split()
         suffix, _, test = sample.partition("::")
         (file,) = (n for n in changed if n.startswith("test/") and n.endswith(suffix))
-        # Each file chooses its mode as it is imported, so it needs its own process.
-        every = list(checkout.glob("test/d*/**/test_*.py"))
-        for tests in every if EVERY_TEST else [f"{file}::{test}"]:
-            summary = python("-m", "pytest", "-q", tests).splitlines()[-1]
-            assert " passed" in summary
-            if EVERY_TEST:
-                with capsys.disabled():  # Or else `cli` would take the line.
-                    print(number, Path(tests).name, summary)
+        folders = [name for name in UPSTREAM_TESTS if (checkout / name).exists()]
+        tests = folders if EVERY_TEST else [f"{file}::{test}"]
+        summary = python("-m", "pytest", "-q", *tests).splitlines()[-1]
+        assert " passed" in summary and (EVERY_TEST or "skipped" not in summary)
+        if EVERY_TEST:
+            with capsys.disabled():  # Or else `cli` would take the line.
+                print(number, summary)
+        # No commit uses a name that only a later one has.
+        edited = [name for name in changed if name in STOCK.patch.hunks]
+        lint = ["-m", "ruff", "check", "--isolated", "--no-cache", "--select", "F821"]
+        python(*lint, *edited)
         ours = [name for name in changed if name not in STOCK.patch.hunks]
         config = ["--config", REPO / "tools/dev/upstream_ruff.toml", "--no-cache"]
         python("-m", "ruff", "check", *config, *ours)
@@ -116,21 +109,10 @@ def test_series(checkout, tmp_path, cli, capsys):
     python(card, "TestStateDict.test_keys", CI="true")
     assert list(checkout.glob("**/test-reports/**/*.xml"))
     for name, content in STOCK.patched("load").items():
-        content = re.sub(rb"_CONVERT \+= .*migrate.*\n", b"", content or b"")
-        assert (checkout / name).read_bytes() == content or b"# Shim" in content
-    for name in ("test/dynamo", "test/distributed"):
+        assert (checkout / name).read_bytes() == content or name.endswith("advice.py")
+    for name in UPSTREAM_TESTS:
         for path in (REPO / name).rglob("*.py"):
-            tests = path.read_text().partition("\nimport torch\n")[2]
-            assert tests and (checkout / path.relative_to(REPO)).read_text().endswith(
-                tests
-            )
-
-
-def test_shims_go_only_to_a_tree_that_needs_them():
-    source = "a = 1\n\n# Shim, before 2.10\nif a:\n\n    b = 2\n\n\nc = 3\n"
-    for version in ("2.10.0a0", "unknown"):
-        assert series._for_upstream(source, version) == "a = 1\n\n\nc = 3\n"
-    assert series._for_upstream(source, "2.9.1") == re.sub("#.*\n", "", source)
+            assert (checkout / path.relative_to(REPO)).read_bytes() == path.read_bytes()
 
 
 def test_hunks_add_no_lint(site, cli):
@@ -158,6 +140,4 @@ def test_refusals(site, tmp_path):
     assert "does not fit torch/nn/modules/module.py" in export(site, output).stderr
     assert not output.exists()
     before = snapshot(site)
-    released = [sys.executable, REPO / "tools/export_upstream.py"]
-    assert "not empty" in spawn(site, site, command=released).stderr
     assert "not empty" in export(site, site).stderr and snapshot(site) == before

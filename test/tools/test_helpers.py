@@ -83,9 +83,8 @@ def test_bad_input():
         clean_keys("model.pt")
     with pytest.raises(TypeError, match="Expected an nn.Module, got function"):
         match_keys({}, torch.compile(active))
-    with pytest.warns(UserWarning, match="two spellings") as caught:
-        assert clean_keys({"a": 1, "_orig_mod.a": 2}) == {"a": 2}
-    assert caught[0].filename == __file__
+    with pytest.raises(RuntimeError, match="two spellings"):
+        clean_keys({"a": 1, "_orig_mod.a": 2})
 
 
 def test_whole_checkpoint_is_not_taken_for_a_state_dict(recwarn):

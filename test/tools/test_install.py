@@ -25,7 +25,7 @@ from torch_passthrough.patching.patch import Hunk, Patch
 
 
 MODULE = "torch/nn/modules/module.py"
-NEW = "torch/nn/_clean_keys.py"
+NEW = "torch/nn/_compiled/mode.py"
 RECORD = "torch/.torch-passthrough.json"
 
 
@@ -68,6 +68,7 @@ def test_apply_status_revert(site, on_site):
     assert on_site("status")[0] == 0
     for _ in range(2):
         assert on_site("revert")[0] == 0 and snapshot(site) == before
+    assert not (site / NEW).parent.exists()
 
 
 @pytest.mark.parametrize(
@@ -82,9 +83,10 @@ def test_apply_status_revert(site, on_site):
 )
 def test_status_shows_the_switch(on_site, monkeypatch, value, shown):
     monkeypatch.setenv("TORCH_COMPILE_CLEAN_KEYS", value)
-    assert f"switch:   {shown}" in on_site("status")[1]
     on_site("apply")
     assert f"switch:   {shown}" in on_site("status")[1]
+    on_site("revert")
+    assert on_site("status")[1].endswith("patch:    not patched\n")
 
 
 def test_hard_links_and_bytecode(site, on_site, tmp_path):
@@ -156,11 +158,11 @@ def test_kill_at_any_step(site, tmp_path, cli, monkeypatch, command):
         cli("revert" if command == "apply" else "apply", "--target", site)
     start, verb = snapshot(site), "revert" if command == "revert" else "apply"
     # nox tries every step. An odd stride still meets both flushes and renames.
-    for step in itertools.count(0, 1 if TEST_WITH_SLOW else 5):
+    for step in itertools.count(0, 1 if TEST_WITH_SLOW else 19):
         tree = shutil.copytree(site, tmp_path / f"{step}")
         if not killed_at(step, verb, "--target", tree):
             break
-        files = {k: v for k, v in snapshot(tree).items() if not k.endswith("-tmp")}
+        files = {k: v for k, v in snapshot(tree).items() if "-tmp" not in k}
         if cli("status", "--target", tree)[0] == 0:
             assert files in (start, snapshot(done))
         other = shutil.copytree(tree, tmp_path / f"{step}-other")

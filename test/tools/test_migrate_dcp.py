@@ -51,16 +51,16 @@ def test_run_on_two_ranks_resumes_uncompiled(migrate, tmp_path, wrapper):
 
 def test_names_in_keys_paths_and_values(cli, migrate, folder):
     data = {k: v for k, v in snapshot(folder).items() if k.endswith(".distcp")}
-    new = migrate(folder)
+    new = migrate(folder, status=1)  # The note is left.
     assert_same(contents(new), training_state(""))
-    assert cli("migrate", "--in-place", folder)[0] == 0
+    assert cli("migrate", "--in-place", folder)[0] == 1
     assert snapshot(folder) == snapshot(new) and data.items() <= snapshot(new).items()
 
 
 def test_strings_that_are_left_are_named(cli, tmp_path):
     dcp_save({"note": "_orig_mod.a", "watch": ["_orig_mod.b"]}, tmp_path)
     code, text = cli("migrate", "--check", tmp_path)
-    assert code == 0 and "a' at ['note'] is left" in text and "['watch'][0]" in text
+    assert code == 1 and "a' at ['note'] is left" in text and "['watch'][0]" in text
 
 
 def test_old_names_only_in_values(migrate, tmp_path):
@@ -72,7 +72,7 @@ def test_old_names_only_in_values(migrate, tmp_path):
 
 def test_dict_that_has_the_segment_as_a_key(migrate, tmp_path):
     dcp_save({"_orig_mod": tensors()}, tmp_path / "run")
-    assert_same(contents(migrate(tmp_path / "run")), {"_orig_mod": tensors("")})
+    assert_same(contents(migrate(tmp_path / "run", 1)), {"_orig_mod": tensors("")})
 
 
 def test_duplicates(cli, migrate, tmp_path):
@@ -140,7 +140,7 @@ def test_extensions(cli, migrate, tmp_path, named):
         assert_refused(cli, tmp_path / "run", "encoded by an extension")
         return
     registry, loaded = utils.get_test_extension_registry(), state("", 0)
-    reader = dcp.FileSystemReader(migrate(tmp_path / "run"), registry)
+    reader = dcp.FileSystemReader(migrate(tmp_path / "run", status=1), registry)
     dcp.load(loaded, storage_reader=reader)
     assert_same(loaded, state("", 1))
 

@@ -35,7 +35,7 @@ def test_safetensors_with_ties(migrate, tmp_path, name):
     save_file(
         tensors(size=30_000), tmp_path / name, {"_orig_mod.c": "_orig_mod.a", **rest}
     )
-    new = migrate(tmp_path / name)
+    new = migrate(tmp_path / name, status=1)  # The note is left.
     assert_same(load_file(new), tensors("", size=30_000))
     assert metadata(new) == {"c": "a", **rest}
 
@@ -101,7 +101,7 @@ def test_other_files_are_copied_as_they_are(migrate, folder):
     for name, content in others.items():
         (folder / name).write_bytes(content)
     (folder / "done").chmod(0o700)
-    before, after = snapshot(folder), snapshot(new := migrate(folder))
+    before, after = snapshot(folder), snapshot(new := migrate(folder, status=1))
     assert before.keys() == after.keys() and (new / "empty").is_dir()
     assert all(
         name.startswith("model") for name in before if before[name] != after[name]
@@ -123,7 +123,7 @@ def test_other_files_are_copied_as_they_are(migrate, folder):
 def test_adapter_config(migrate, folder, old, new):
     config = {"peft_type": "LORA", "base_model_name_or_path": "runs/_orig_mod.v2"}
     (folder / "adapter_config.json").write_text(json.dumps({**config, "any": old}))
-    found = json.loads((migrate(folder) / "adapter_config.json").read_text())
+    found = json.loads((migrate(folder, status=1) / "adapter_config.json").read_text())
     assert found == {**config, "any": new}
 
 

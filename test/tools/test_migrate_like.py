@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from copy import copy
 
 import pytest
 from checkpoints import assert_same, tensors, write_sharded, write_training_run
@@ -12,8 +13,11 @@ from test_migrate_dcp import contents, dcp_save, training_state
 from tool_helpers import one_error, snapshot
 
 import torch
-from compiled_models import build, compiled, output, WRAPPED
+from compiled_models import build, compiled, output, wrap, WRAPPED
 from stock_processes import ranks, stock, stock_ranks
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import (
+    checkpoint_wrapper,
+)
 
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
@@ -24,16 +28,16 @@ def back(cli):
     """Convert ``new`` back, as a copy and in place. Returns the copy."""
 
     def run(old, new):
-        before, copy = snapshot(old), new.with_name(f"back-{new.name}")
+        before, result = snapshot(old), new.with_name(f"back-{new.name}")
         assert cli("migrate", "--like", old, "--check", new)[0] == 1
-        code, text = cli("migrate", "--like", old, new, copy)
+        code, text = cli("migrate", "--like", old, new, result)
         assert code == 0 and "Converted" in text and "notice" not in text, text
         for _ in range(2):
             assert cli("migrate", "--like", old, "--in-place", new)[0] == 0
-            assert snapshot(new) == snapshot(copy)
+            assert snapshot(new) == snapshot(result)
         assert cli("migrate", "--like", old, "--check", new)[0] == 0
         assert snapshot(old) == before
-        return copy
+        return result
 
     return run
 
@@ -103,10 +107,56 @@ def test_each_place_has_its_spelling(saved_back):
 def test_key_that_old_lacks_follows_the_wrappers_above_it(saved_back):
     old = ["_orig_mod.a.0._orig_mod.w", "_orig_mod.a.1.w", "step"]
     new = ["a.0.w", "a.0.lora.w", "a.1.b", "a.00.w", "bias", "step"]
-    result = saved_back(dict.fromkeys(old, 1), dict.fromkeys(new, 1))
+    result = saved_back(*(dict.fromkeys(keys, torch.ones(2)) for keys in (old, new)))
     assert [key.replace("_orig_mod", "_") for key in result] == [
         *("_.a.0._.w", "_.a.0._.lora.w", "_.a.1.b", "_.a.00.w", "_.bias", "step")
     ]
+
+
+def saved_with(layout, extras):
+    (state := build(layout).state_dict()).update(extras)
+    return state
+
+
+@pytest.mark.parametrize("loss", [0.5, torch.tensor(0.5)], ids=["float", "tensor"])
+def test_new_entry_beside_the_weights(saved_back, loss):
+    old, extras = stock().run(saved_with, "root", {}), {"best_loss": loss}
+    expected = stock().run(saved_with, "root", extras)
+    assert_same(saved_back(old, saved_with("root", extras)), expected)
+
+
+def with_block(has_weights):
+    torch.manual_seed(0)
+    block = torch.nn.BatchNorm1d(1, affine=has_weights, track_running_stats=False)
+    return torch.nn.Sequential(compiled(torch.nn.PReLU()), compiled(block)).state_dict()
+
+
+def test_block_that_only_the_metadata_shows(saved_back):
+    result = saved_back(stock().run(with_block, False), with_block(True))
+    assert_same(result, stock().run(with_block, True))
+
+
+def checkpointed(order):
+    model = build()
+    for letter in order:
+        wrap(model, "blocks.0", compiled if letter == "c" else checkpoint_wrapper)
+    return model.state_dict()
+
+
+@pytest.mark.parametrize(("order", "kind"), [("ca", dict), ("ca", copy), ("ac", copy)])
+def test_metadata_around_activation_checkpointing(saved_back, order, kind):
+    expected = stock().run(checkpointed, order)
+    assert_same(saved_back(kind(expected), checkpointed(order)), expected)
+
+
+def other_model():
+    return compiled(torch.nn.Sequential(torch.nn.PReLU())).state_dict()
+
+
+def test_old_of_another_model(cli, tmp_path):
+    torch.save(stock().run(other_model), old := tmp_path / "old.pt")
+    torch.save(build().state_dict(), new := tmp_path / "new.pt")
+    one_error(cli("migrate", "--like", old, "--in-place", new), "shares no key", code=2)
 
 
 def test_shards_that_are_split_otherwise(back, tmp_path):
@@ -166,7 +216,7 @@ def test_what_is_not_restored_gets_a_notice(cli, migrate, tmp_path):
     new = migrate(old)
     torch.save({"model": tensors("fc."), "ema": tensors("fc.")}, new / "run.pt")
     code, text = cli("migrate", "--like", old, "--in-place", new)
-    assert code == 0 and "q' at ['target_modules'] is not restored" in text
+    assert code == 1 and "q' at ['target_modules'] is not restored" in text
     assert "'fc.a' at ['ema'] is left as it is" in text
     result = json.loads((new / "adapter_config.json").read_text())
     assert result == {**config, "target_modules": r"layers\.\d+\.q"}

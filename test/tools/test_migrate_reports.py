@@ -31,9 +31,9 @@ def test_strings_that_are_left_are_named(cli, run, prefix):
     save_file(tensors(prefix), run / "m.safetensors", {"note": name})
     (run / "config.json").write_text(json.dumps({"frozen": [name]}), encoding="utf-16")
     (run / "hparams.yaml").write_text(f"lr: 1\nfreeze: {name}\n")
-    for words, code in ((["--check"], int(bool(prefix))), (["--in-place"], 0)):
-        result = cli("migrate", *words, run)
-        assert result[0] == code
+    for mode in ("--check", "--in-place"):
+        result = cli("migrate", mode, run)
+        assert result[0] == 1 and "needs no conversion" not in result[1]
         assert [
             line
             for line in result[1].replace(f"{run}/", "").splitlines()
@@ -104,7 +104,25 @@ def test_other_formats_give_no_all_clear(cli, run, name):
     torch.save(tensors(""), run / "m.pt")
     for mode in ("--check", "--in-place"):
         code, text = cli("migrate", mode, run)
-        assert code == 0 and f"{path}: not inspected" in text
+        assert code == 1 and f"{path}: not inspected" in text
+        assert cli("migrate", mode, run, "--exclude", name)[0] == 0
+
+
+@pytest.mark.parametrize("name", ["model.pkl", "state.dat", "weights"])
+@pytest.mark.parametrize("prefix", ["_orig_mod.", ""])
+def test_plain_pickle_is_searched(cli, run, name, prefix):
+    torch.save(tensors(""), run / "m.pt")
+    (run / name).write_bytes(pickle.dumps(tensors(prefix)))
+    code, text = cli("migrate", "--check", run)
+    assert code == bool(prefix) == (str(run / name) in text)
+
+
+@pytest.mark.parametrize("prefix", ["_orig_mod.", ""])
+def test_bytes_after_an_archive(cli, run, prefix):
+    with open(run / "m.pt", "wb") as file:
+        torch.save(tensors(prefix), file)
+        pickle.dump({"_orig_mod.w": 1}, file)
+    assert_refused(cli, run / "m.pt", "bytes follow the end")
 
 
 def test_other_files_get_no_line(cli, run):
@@ -173,7 +191,7 @@ def test_stale_index(cli, migrate, run):
     index = write_sharded(run, [tensors()])
     (run / "model-0.safetensors").rename(run / "model.safetensors")
     assert f"{index}: this index is stale" in cli("migrate", "--check", run)[1]
-    assert_same(load_file(migrate(run) / "model.safetensors"), tensors(""))
+    assert_same(load_file(migrate(run, 1) / "model.safetensors"), tensors(""))
     (run / "model.safetensors").unlink()
     assert_refused(cli, run, "is missing")
 

@@ -21,9 +21,9 @@ both_formats = pytest.mark.parametrize("options", [{}, LEGACY], ids=["zip", "leg
 
 @pytest.fixture
 def through(migrate, tmp_path):
-    def run(value, **options):
+    def run(value, status=0, **options):
         torch.save(value, tmp_path / "model.pt", **options)
-        return torch.load(migrate(tmp_path / "model.pt"), weights_only=False)
+        return torch.load(migrate(tmp_path / "model.pt", status), weights_only=False)
 
     return run
 
@@ -146,7 +146,7 @@ def test_only_names_change(through, protocol, options):
             "padding": "x" * 70_000,
         }
 
-    new = through(checkpoint("_orig_mod.w"), pickle_protocol=protocol, **options)
+    new = through(checkpoint("_orig_mod.w"), 1, pickle_protocol=protocol, **options)
     assert_same(new, checkpoint("w"))
 
 
@@ -189,7 +189,8 @@ values = st.recursive(
 @given(value=values, protocol=st.sampled_from([2, 4]))
 def test_against_a_naive_rename(cli, tmp_path, value, protocol):
     torch.save([value, value], tmp_path / "m.pt", pickle_protocol=protocol)
-    assert cli("migrate", "--in-place", tmp_path / "m.pt")[0] == 0
+    is_left = "_orig_mod" in repr(naive(value)).replace("x_orig_mod", "")
+    assert cli("migrate", "--in-place", tmp_path / "m.pt")[0] == is_left
     first, second = torch.load(tmp_path / "m.pt", weights_only=False)
     assert_same([first, second], [naive(value)] * 2)
 
@@ -262,7 +263,7 @@ def test_whole_module(cli, migrate, tmp_path, options):
 def test_names_that_a_pickled_module_keeps_are_its_own(through):
     module = torch.nn.ModuleDict({"_orig_mod": torch.nn.PReLU()})
     module.shadow = {"_orig_mod.weight": 1}
-    new = through({"module": module, **tensors()})["module"]
+    new = through({"module": module, **tensors()}, status=1)["module"]
     assert (list(new), new.shadow) == (["_orig_mod"], module.shadow)
 
 
@@ -309,6 +310,6 @@ def test_data_after_a_legacy_file_is_kept(migrate, tmp_path):
     with open(tmp_path / "m.pt", "wb") as file:
         torch.save(tensors(), file, **LEGACY)
         pickle.dump("more", file)
-    with open(migrate(tmp_path / "m.pt"), "rb") as file:
+    with open(migrate(tmp_path / "m.pt", status=1), "rb") as file:
         assert_same(torch.load(file, weights_only=False), tensors(""))
         assert pickle.load(file) == "more"

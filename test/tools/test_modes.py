@@ -67,7 +67,7 @@ def test_run_and_activate(site, cli, ask, installed):
 
 
 def test_real_torch_takes_the_default():
-    code = "import torch; print(torch.nn._clean_keys.MODE)"
+    code = "import torch; print(torch.nn._compiled.mode.MODE)"
     result = spawn("run", "--mode", "load", "--", *DROP, sys.executable, "-c", code)
     assert result.stdout == "load\n"
 
@@ -99,13 +99,25 @@ def test_tree_that_the_series_patched(site, cli):
 def test_install_of_an_earlier_release(site, cli, ask, earlier_release):
     assert "Patched" in earlier_release(site).stdout
     code, text = cli("status", "--target", site)
-    assert code == 0 and "patched by release 0." in text and "switch:   on" in text
-    assert ask(*ASK) == "1"
+    assert code == 0 and "patched by release 0." in text and "switch" not in text
+    assert "Run: torch-passthrough apply" in ask(*ASK)
     code = "import torch, os; print(*os.listdir(torch.__path__[0] + '/nn'))"
     names = ask(*COMMAND, "run", sys.executable, "-c", code).split()
-    ours = {path.name for path in (REPO / "torch/nn").glob("_*.py")}
-    assert {n for n in names if n.startswith("_") and n[1] != "_"} == ours
+    assert [n for n in names if n.startswith("_") and n[1] != "_"] == ["_compiled"]
     # Without the record, it is a checkout with that release's series.
     (site / "torch/.torch-passthrough.json").unlink()
-    assert "patch:    patched\n" in cli("status", "--target", site)[1]
-    assert "another version of the patch" in ask(*COMMAND, "run", "true")
+    assert ask(*COMMAND, "run", "echo", "ran").startswith("torch-passthrough: error")
+
+
+@pytest.mark.parametrize("earlier_release", ["9ddde06"], indirect=True)
+def test_upgrade_keeps_the_mode(site, cli, ask, earlier_release):
+    earlier_release(site, "--mode", "load")
+    assert ask(*COMMAND, "run", *ASK) == "load"
+    assert "Default mode: load" in cli("apply", "--target", site)[1]
+
+
+def test_edited_patch_of_an_earlier_release_is_refused(site, ask, earlier_release):
+    earlier_release(site)
+    with open(site / "torch/nn/_clean_keys.py", "a") as file:
+        file.write("# mine\n")
+    assert "error: the torch in" in ask(*COMMAND, "run", "echo", "ran")

@@ -1,4 +1,3 @@
-import importlib
 import os
 import shutil
 import signal
@@ -47,7 +46,7 @@ def test_install_is_untouched(site, env):
     env["PYTHONDONTWRITEBYTECODE"] = ""
     assert spawn("run", sys.executable, "-c", code, env=env).returncode == 0
     assert snapshot(site) == before
-    assert b"loader_for" in (where(env) / "torch/nn/modules/module.py").read_bytes()
+    assert b"LevelLoader" in (where(env) / "torch/nn/modules/module.py").read_bytes()
 
 
 def test_arguments_input_and_signals_pass_through(env):
@@ -102,32 +101,32 @@ def test_other_environment_gets_its_own_torch_patched(
     elif through == "run":
         command = [*COMMAND, "run", "--", *command]
     result = spawn("run", "--", *command)
-    assert "other torch" in result.stdout and "_clean_keys.py" in result.stdout
+    assert "other torch" in result.stdout and "_compiled" in result.stdout
     assert result.stderr == ""
 
 
-@pytest.mark.parametrize("has_torch", [True, False])
-def test_child_in_another_environment_is_told(other_environment, has_torch):
+@pytest.mark.parametrize("is_same_version", [True, False])
+def test_child_in_another_environment(other_environment, is_same_version):
     python, packages = other_environment
     first = python.parents[2] / "site"
-    if not has_torch:
-        shutil.rmtree(packages / "torch")
+    if not is_same_version:
+        (packages / "torch/version.py").write_text("__version__ = '2.9.9'")
     code = (
         f"import sys, subprocess, torch_passthrough; sys.path.insert(0, '{first}');"
         "torch_passthrough.activate(); import torch;"
         f"subprocess.run(['{python}', '-c', 'import torch'])"
     )
-    (notice,) = spawn(code, command=[sys.executable, "-c"]).stderr.splitlines()
-    assert f"{python} is using the torch in {first}" in notice
-    assert (str(packages) in notice) == has_torch
+    errors = spawn(code, command=[sys.executable, "-c"]).stderr
+    refusal = f"ImportError: {python} has its own torch in {packages}"
+    assert not errors if is_same_version else refusal in errors
 
 
-def test_child_is_told_that_torch_was_upgraded(site, env):
+def test_child_is_refused_after_torch_was_upgraded(site, env):
     (site / "torch/__init__.py").write_text("import os\nimport torch.version\n")
     upgrade = f"echo 'raise SystemExit(3)' > {site}/torch/version.py"
     child = f"{sys.executable} -c 'import torch'"
     result = spawn("run", "--", "sh", "-c", f"{child} && {upgrade}; {child}", env=env)
-    assert result.returncode == 3 and result.stderr.count("mix of two versions") == 1
+    assert result.returncode == 1 and result.stderr.count("mix of two versions") == 1
 
 
 def test_windows_finds_the_program_and_leaves_ctrl_c_to_it(cli, monkeypatch):
@@ -153,16 +152,9 @@ def test_killed_build_is_cleared_away(env):
     assert spawn(code, command=[sys.executable, "-c"], env=env).returncode == -9
     cache = env["TORCH_PASSTHROUGH_CACHE"]
     assert list(cache.rglob("__init__.py"))
-    (cache / "tmpabcd1234/new/torch").mkdir(parents=True)
     (cache / "tmpnot_ours").mkdir()
     folder = where(env)
     assert set(cache.iterdir()) == {folder.parent, cache / "tmpnot_ours"}
-
-
-@pytest.mark.parametrize("name", ["install", "overlay", "patch", "record", "tree"])
-def test_released_imports(name):
-    released = importlib.import_module(f"torch_passthrough.{name}")
-    assert released is importlib.import_module(f"torch_passthrough.patching.{name}")
 
 
 def test_cached_until_torch_changes(site, env):
@@ -185,7 +177,12 @@ def test_rebuilt_when_the_patch_changes(site, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(
     "name",
-    ["torch/__init__.py", "torch/nn/_clean_keys.py", "torch/version.py", "torch/lib"],
+    [
+        "torch/__init__.py",
+        "torch/nn/_compiled/mode.py",
+        "torch/version.py",
+        "torch/lib",
+    ],
 )
 def test_damaged_cache_is_rebuilt(env, name):
     (where(env) / name).unlink()
@@ -233,7 +230,7 @@ def test_patched_files_get_bytecode_of_their_own(site, env):
     linked = {p.name.split(".")[0] for p in folder.rglob("*.pyc") if p.is_symlink()}
     assert linked == {"__init__", "version"}
     (cached,) = folder.glob("torch/nn/modules/__pycache__/module.*.pyc")
-    assert b"loader_for" in cached.read_bytes()
+    assert b"LevelLoader" in cached.read_bytes()
     assert snapshot(site) == before
 
 
@@ -244,7 +241,7 @@ def test_patched_torch_gets_no_overlay(site, env, cli):
 
 def test_half_patched_torch_gets_an_overlay(site, env, cli):
     cli("apply", "--target", site)
-    (site / "torch/nn/_clean_keys.py").unlink()
+    (site / "torch/nn/_compiled/mode.py").unlink()
     assert Tree(where(env), Patch.load()).state.value == "patched"
 
 
@@ -256,7 +253,8 @@ def test_misfit(site, env):
 
 
 def test_missing_torch(tmp_path):
-    shutil.copytree(Path(sys.modules["unidiff"].__file__).parent, tmp_path / "unidiff")
+    for name in ("packaging", "platformdirs", "unidiff"):
+        shutil.copytree(Path(sys.modules[name].__file__).parent, tmp_path / name)
     env = {"PYTHONPATH": os.pathsep.join([str(tmp_path), str(REPO / "tools")])}
     command = [sys.executable, "-S", "-m", "torch_passthrough"]
     # The checkout's own torch/ is on the path, and is no torch.
@@ -286,7 +284,7 @@ def test_activate_after_import(env):
 
     before = list(sys.path)
     torch_passthrough.activate()
-    assert torch.nn._clean_keys.ENABLED and sys.path == before
+    assert torch.nn._compiled.mode.CLEAN_KEYS and sys.path == before
 
 
 @pytest.mark.parametrize(

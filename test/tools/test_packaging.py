@@ -11,6 +11,8 @@ from pathlib import Path
 import pytest
 from tool_helpers import REPO, snapshot, STOCK
 
+from torch.testing._internal.common_utils import TEST_WITH_SLOW
+
 
 # nox sets uv's variables, which would make it install into the tests' own environment.
 HIDDEN = ("PYTHONPATH", "UV_PROJECT_ENVIRONMENT", "UV_PYTHON")
@@ -70,11 +72,20 @@ def test_works_outside_the_checkout(sources, site, tmp_path, installer, source):
     for name, content in STOCK.patch.render(STOCK.stock).items():
         assert (packages / name).read_bytes() == content
     call(command, "revert", cwd=tmp_path)
-    code = "import torch_passthrough as p; print(*p.__path__)"
-    package = Path(call(python, "-c", code, cwd=tmp_path).strip())
-    assert (package / "compare/startup/sitecustomize.py").is_file()
     assert snapshot(packages / "torch") == before
     assert "0 of 0" in call(command, "migrate", "--check", site, cwd=tmp_path)
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"] if TEST_WITH_SLOW else ["wheel"])
+def test_example_runs_outside_the_checkout(sources, tmp_path, source):
+    python, packages = new_environment(tmp_path / "venv")
+    install("uv", python, "install", *sources[source])
+    paths = f"{STOCK.root}\n{sysconfig.get_path('purelib')}\n"
+    (packages / "dependencies.pth").write_text(paths)
+    example = shutil.copy(REPO / "examples/round_trip.py", tmp_path)
+    # test_overlay.py runs it with inductor.
+    run = ["env", "CXX=absent", python.with_name("torch-passthrough"), "run", "--"]
+    assert call(*run, python, example, cwd=tmp_path).count("outputs match") == 5
 
 
 def test_plain_python_keeps_the_fix_after_uninstall(sources, tmp_path):
@@ -126,4 +137,4 @@ def test_uv_recipe(sources, site, tmp_path):
     (packages,) = project.glob(".venv/lib/*/site-packages")
     shutil.move(site / "torch", packages / "torch")
     torch = Path(call(*uv, *recipe[1][1:], cwd=project).strip()).parent
-    assert (torch / "nn/_clean_keys.py").exists()
+    assert (torch / "nn/_compiled/mode.py").exists()

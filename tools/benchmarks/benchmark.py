@@ -83,7 +83,7 @@ def as_on_stock(module: Any) -> Any:
 
     if hasattr(module, "_orig_mod"):
         module = nn.ModuleDict({"_orig_mod": module._orig_mod})
-    twin: Any = object.__new__(stock_class(type(module)))
+    twin: Any = object.__new__(stock_class(module.__class__))
     children = {name: as_on_stock(child) for name, child in module._modules.items()}
     vars(twin).update(vars(module), _modules=children)
     return twin
@@ -116,7 +116,8 @@ def calls() -> None:
     stock = dict(vars(torch._dynamo.eval_frame))
     exec("from __future__ import annotations\n" + ast.unparse(node), stock)
     x = torch.ones(2)
-    pruned = prune.l1_unstructured(torch.nn.Linear(2, 2), "weight", 0.5)
+    apply: Any = prune.l1_unstructured
+    pruned = apply(torch.nn.Linear(2, 2), "weight", 0.5)
     for name, layer in (
         ("a tiny layer", torch.nn.Linear(2, 2)),
         ("a pruned one", pruned),

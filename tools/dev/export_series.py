@@ -17,7 +17,6 @@ import series
 
 from torch_passthrough.errors import PassthroughError
 from torch_passthrough.patching.patch import Patch
-from torch_passthrough.patching.tree import Tree
 
 
 REPO = Path(__file__).resolve().parents[2]
@@ -43,14 +42,16 @@ def export(checkout: Path, output: Path) -> list[str]:
         for name in patch.hunks
         if name.encode() in tracked
     }
-    final = patch.render(base.get)
-    for folder in UPSTREAM_TESTS:
-        for path in sorted((REPO / folder).rglob("*.py")):
-            final[path.relative_to(REPO).as_posix()] = path.read_bytes()
-    for name in final:
-        if name not in base and name.encode() in tracked:
+    patch.render(base.get)  # Refuse a tree that it does not fit.
+    tests = {
+        path.relative_to(REPO).as_posix(): path.read_bytes()
+        for folder in UPSTREAM_TESTS
+        for path in (REPO / folder).rglob("*.py")
+    }
+    for name in [*patch.new_files, *tests]:
+        if name.encode() in tracked:
             raise PassthroughError(f"{checkout} already has {name}")
-    commits = list(series.commits(base, final, Tree(checkout, patch).version))
+    commits = list(series.commits(base, patch, tests))
 
     # The user's hooks, signing and format settings have no place in this repository.
     env = {k: v for k, v in os.environ.items() if not k.startswith("GIT_")}

@@ -22,7 +22,6 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 from export_series import export, git
-from series_steps import READERS
 
 from torch_passthrough.errors import PassthroughError
 from torch_passthrough.files import read_if_present
@@ -53,6 +52,7 @@ TESTS = {
     "test/distributed/fsdp/test_fsdp_optim_state.py": "rekey or compatible",
     "test/inductor/test_group_batch_fusion.py": "",
 }
+AT_EACH_COMMIT = ("test/dynamo/", "test/nn/", "test/test_nn.py")
 # It spells old names, so it has to be edited when clean keys become the default.
 NOT_WITH_CLEAN_KEYS = "test/inductor/test_group_batch_fusion.py"
 PASSED = "passed"
@@ -143,9 +143,8 @@ def check(checkout: Path, scratch: Path) -> list[str]:
         changed = git(patched, "diff", "--name-only", "HEAD~").decode().split()
         new = findings(patched, changed) - findings(stock, changed)
         problems += [f"{Path(patch).name[:4]} {finding}" for finding in new]
-        if number in (1, len(READERS)):
-            sides[f"after commit {number}"] = (path_for(patched), "")
-    sides["after all"] = (path_for(patched), "")
+        sides[f"after commit {number}"] = (path_for(patched), "")
+    ends = ["on stock", list(sides)[-1], "with clean keys"]
     sides["with clean keys"] = (path_for(patched), "1")
 
     with ThreadPoolExecutor(os.cpu_count()) as pool:
@@ -153,6 +152,7 @@ def check(checkout: Path, scratch: Path) -> list[str]:
             test: {
                 side: pool.submit(outcomes, stock, test, path, mode)
                 for side, (path, mode) in sides.items()
+                if side in ends or test.startswith(AT_EACH_COMMIT)
                 if not (mode and test == NOT_WITH_CLEAN_KEYS)
             }
             for test in TESTS

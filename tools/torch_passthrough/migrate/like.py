@@ -87,7 +87,7 @@ class _Spelling:
     ) -> str:
         """``is_inside`` says if the wrappers at a prefix are below one of _LEVELS."""
         path: tuple[str, ...] = ()
-        count, prefix, result = self.wrappers.get(path, 0), "", []
+        count, prefix, result = self.wrappers.get(path, 0), "", list[str]()
         for word in self.clean(name).split("."):
             if not is_inside(prefix):
                 result, count = result + [_SEGMENT] * count, 0

@@ -40,7 +40,7 @@ def own_children(keys: Collection[str], paths: Collection[str] = ()) -> set[str]
     def shows_child(place: str, rest: str) -> bool:
         if place + rest in modules:
             return True
-        if place + _OLD + rest in known:  # It is another spelling of that key.
+        if place + _OLD + rest in known or _OLD in rest:  # Two spellings are mixed.
             return False
         # Scripts put entries of their own, such as a step count, beside the weights.
         return "." not in rest and bool(place) if modules else "." in place + rest

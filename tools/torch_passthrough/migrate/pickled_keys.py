@@ -67,7 +67,6 @@ class PickledKeys:
         self.pickle, self._rule = pickle, rule
         self.renames: dict[Node, str] = {}
         self.has_module = False
-        self._metadata_seen: set[Node] = set()
         self._dicts: list[Node] = []
         self._metadata: dict[Node, Trail] = {}
         self._spelled: dict[Node, tuple[dict[Node, str], Trail]] = {}
@@ -77,8 +76,8 @@ class PickledKeys:
         places = list(self._walk(trail))
         for node, _, values_are_names in places:
             self._learn(node, values_are_names)
-        for place in places:
-            self._rename_in(*place)
+        for node, place, values_are_names in places:
+            self._rename_in(node, place, values_are_names)
         # The keys, or failing those, the entries of a hand-stripped _metadata.
         found = self._keys or self._module_names
         self.old_keys = list(dict.fromkeys(name for _, name in found))
@@ -132,7 +131,7 @@ class PickledKeys:
             below = [(key, trail, False) for key, _ in node.pairs]
             below += [(*child, editable) for child in _below(node, trail)]
             for child, place, may_edit in below:
-                if _is_plain_tensor(child):
+                if _is_plain_tensor(child) or child.kind == "persistent":
                     continue
                 if child.items or child.pairs:
                     queue.append((child, place, depth + 1, may_edit))
@@ -141,13 +140,11 @@ class PickledKeys:
 
     def _learn(self, node: Node, values_are_names: bool) -> None:
         entries = dict(node.entries())
-        if metadata := node.attributes().get("_metadata"):
-            self._metadata_seen.add(metadata)
-            self._rule.learn(entries, dict(metadata.entries()))
-        elif values_are_names:
-            self._rule.learn([item.value for item in node.items if item.kind == "str"])
-        elif node not in self._metadata_seen:
-            self._rule.learn(entries)
+        names = [key for key in entries if "._rebuild_" in str(entries[key].value)]
+        if values_are_names:
+            names = [item.value for item in node.items if item.kind == "str"]
+        metadata = node.attributes().get("_metadata", Node("value"))
+        self._rule.learn(names, dict(metadata.entries()))
         if self._rule.adds_segments:
             self._rule.scalars |= {k for k, v in entries.items() if _is_scalar(v)}
 

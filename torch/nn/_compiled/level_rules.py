@@ -11,10 +11,12 @@ Moves = tuple[list[str], list[str]]  # Keys, and their new names.
 
 
 def fits_wrapper(module: Any, state_dict: Any, prefix: str) -> bool:
-    """A quick test that all keys have one segment here, and that it is a wrapper's."""
-    text, start = "\n" + "\n".join(map(str, state_dict)), "\n" + prefix
-    if not adds_segment(module) or SEGMENT in module._modules[SEGMENT]._modules:
+    """Whether this only wraps a module, and all keys here have its one segment."""
+    if not adds_segment(module) or module._parameters or module._buffers:
         return False
+    if SEGMENT in module._modules[SEGMENT]._modules:
+        return False
+    text, start = "\n" + "\n".join(state_dict), "\n" + prefix
     return text.count(start) == text.count(start + OLD) and start + OLD * 2 not in text
 
 
@@ -35,12 +37,17 @@ def one_level(module: Any, names: list[str]) -> list[str]:
     if SEGMENT in inner._modules:
         return _around_own_child(module, wrappers, names)
     if not wrappers:
+        if mentions(OLD, [*module._parameters.keys(), *module._buffers.keys()]):
+            return names  # It keeps another module's tensors under their names.
         names = [name.removeprefix(OLD) for name in names]
         return list(map(_without_leading, names)) if mentions(OLD, names) else names
-    if not mentions(OLD, names) or not any(name.startswith(OLD) for name in names):
+    own = {*module._modules, *module._parameters, *module._buffers}
+    if own == {SEGMENT} and not mentions(OLD, names):
         return [OLD + name for name in names]
-    # Beside old keys, only one that is for the module gets the segment.
-    return [n if n.startswith(OLD) or not is_for(inner, n) else OLD + n for n in names]
+    stray = {name for name in names if name.partition(".")[0] not in own}
+    if any(name.startswith(OLD) for name in names):  # Then the rest may be extras.
+        stray = {name for name in stray if is_for(inner, name)}
+    return [OLD + name if name in stray else name for name in names]
 
 
 def _around_own_child(module: Any, wrappers: str, names: list[str]) -> list[str]:

@@ -29,7 +29,9 @@ class LevelLoader(Loader):
         if SEGMENT in module._modules:
             if not fits_wrapper(module, state_dict, prefix):
                 self._respell(module, state_dict, prefix)
-                return partial(load_once, module, lambda keys: keys)
+                if not fits_wrapper(module, state_dict, prefix):
+                    return partial(load_once, module, lambda keys: keys)
+            return lambda *args: None  # It has nothing to load, or to report.
         elif prefix + OLD in "".join(state_dict) or self.drops_ddp:
             if self.drops_ddp or f"\n{prefix}{OLD}" in "\n" + "\n".join(state_dict):
                 self._respell(module, state_dict, prefix)
@@ -75,7 +77,7 @@ class LevelLoader(Loader):
         return strip(str(key)).removeprefix("module." if self.drops_ddp else "")
 
     @cached_property
-    def _versions(self) -> dict[str, Any]:
+    def _versions(self) -> Any:
         return tree.respelled_metadata(self.model, self.given)
 
     def _respell(self, module: Any, state_dict: Any, prefix: str) -> None:

@@ -21,7 +21,7 @@ def forget_listing() -> None:
 
 
 class _Keys(KeysView[Any]):
-    _mapping: Any
+    _mapping: "LookupDict"
 
     def __iter__(self) -> Iterator[Any]:
         return iter(self._mapping)
@@ -87,15 +87,15 @@ class LookupDict(OrderedDict[Any, Any]):
             if super().__contains__(other):
                 super().__setitem__(other, value)
 
-    def pop(self, name: Any, *args: Any, **kwargs: Any) -> Any:
-        if name not in self:
-            return OrderedDict().pop(name, *args, **kwargs)
-        value, heir = self[name], self._heirs.get(name)
-        for key in {self._find(name), self._pairs.get(name, name)}:
-            self._pairs.pop(key, None)
-            self._heirs.pop(key, None)
-            if super().__contains__(key):
-                super().__delitem__(key)
+    def pop(self, key: Any, *args: Any, **kwargs: Any) -> Any:
+        if key not in self:
+            return OrderedDict().pop(key, *args, **kwargs)
+        value, heir = self[key], self._heirs.get(key)
+        for name in {self._find(key), self._pairs.get(key, key)}:
+            self._pairs.pop(name, None)
+            self._heirs.pop(name, None)
+            if super().__contains__(name):
+                super().__delitem__(name)
         if heir:
             self[heir] = value
         return value

@@ -91,7 +91,7 @@ def _strip_all_but_own_children(model: Any, names: list[str]) -> list[str]:
 
 
 def has_level_of_ddp(model: Any, keys: Any) -> bool:
-    """Whether torch.compile(DDP(model)) saved these, and the model has no such level."""
+    """Whether torch.compile(DDP(model)) saved these, and the model has no DDP."""
     if not mentions(OLD_DDP, keys):
         return False
     names = [key for key in keys if isinstance(key, str)]

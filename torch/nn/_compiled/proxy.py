@@ -56,7 +56,7 @@ class ModuleProxy(StandIn, Module):
 
     _opt_mod_attributes: set[str]
     _first: Any = None
-    __dict__ = property(attrgetter("_orig_mod.__dict__"))  # type: ignore[assignment]
+    __dict__ = property(attrgetter("_orig_mod.__dict__"))
     forward: Any = Forward()
 
     def __init__(self) -> None:
@@ -179,8 +179,8 @@ class ModuleProxy(StandIn, Module):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         """The module may have a ``__deepcopy__`` of its own, or hold its wrapper."""
-        parts = copy.deepcopy((self._orig_mod, self.dynamo_ctx), memo)
-        return memo[id(self)] if id(self) in memo else type(self)(*parts)
+        module = copy.deepcopy(self._orig_mod, memo)
+        return memo[id(self)] if id(self) in memo else rewrap(self, module)
 
     def _replicate_for_data_parallel(self) -> Any:
         """Wrap a replica. A shallow copy would empty the original's shared members."""

@@ -24,7 +24,7 @@ def _is_models_own(model: Any, name: str, value: Any) -> bool:
     if rest == "_extra_state":
         return _is_same(value, owner.get_extra_state())
     pair = _local(value), _local({**owner._parameters, **owner._buffers}.get(rest))
-    return all(map(torch.is_tensor, pair)) and torch._C._is_alias_of(*pair)
+    return all(map(torch.is_tensor, pair)) and torch._C._is_alias_of(*pair)  # type: ignore[attr-defined]
 
 
 def renamed(model: Any, state_dict: Any, new_keys: Any, prefix: str = "") -> Any:

@@ -1,13 +1,13 @@
-"""Each case in docs/upgrading.md: it breaks as the page says, and its remedy works."""
+"""Code that matches keys itself gets the right weights, or an error and a remedy."""
 
-import contextlib
 import importlib.util
-import pickle
 
 import accelerate
+import peft
 import pytest
 import timm_run
 from peft.utils.hotswap import hotswap_adapter
+from safetensors.torch import load_file, save_file
 from tiny_models import (
     adapter_logits,
     compile_as,
@@ -30,9 +30,7 @@ from compiled_models import compiled
 from stock_processes import load_mode, stock
 from torch import nn
 from torch.distributed.checkpoint import format_utils
-from torch.nn.parallel import DistributedDataParallel as DDP
-from torch.nn.utils import prune
-from torch_passthrough import clean_keys, match_keys
+from torch_passthrough import match_keys
 from torch_passthrough.cli import main
 
 
@@ -61,19 +59,19 @@ def device_map_logits(folder, layout):
     return logits(model)
 
 
+@pytest.mark.parametrize("load", [filtered_logits, by_name_logits])
+def test_script_that_looks_names_up_in_an_old_checkpoint(load, layout, tmp_path):
+    expected = stock().run(write, "torch", layout, tmp_path)
+    assert same(load(tmp_path, layout), expected)
+
+
 @pytest.mark.parametrize(
-    ("kind", "load", "error"),
-    [
-        ("torch", filtered_logits, None),
-        ("accelerate", device_map_logits, None),
-        ("transformers", sharded_logits, RuntimeError),
-        ("torch", by_name_logits, KeyError),
-    ],
+    ("kind", "load"),
+    [("accelerate", device_map_logits), ("transformers", sharded_logits)],
 )
-def test_code_that_reads_an_old_checkpoint(kind, load, error, tmp_path):
+def test_library_that_never_shows_torch_the_keys(kind, load, tmp_path):
     expected = stock().run(write, kind, "root", tmp_path)
-    with pytest.raises(error) if error else contextlib.nullcontext():
-        assert not same(load(tmp_path, "root"), expected)
+    assert main(["migrate", "--check", str(tmp_path)]) == 1
     assert main(["migrate", "--in-place", str(tmp_path)]) == 0
     assert same(load(tmp_path, "root"), expected)
 
@@ -95,16 +93,9 @@ def logits_with_the_prefix_added():
 
 
 def test_adding_the_prefix_and_then_filtering():
-    assert same(logits_with_the_prefix_added(), llama(1))
+    assert same(logits_with_the_prefix_added(), llama(0))
     assert same(load_mode().run(logits_with_the_prefix_added), llama(0))
     assert same(prefixed_logits(match_keys), llama(0))
-
-
-def test_filtering_by_key_gets_a_notice(tmp_path, caplog, monkeypatch):
-    stock().run(write, "torch", "blocks", tmp_path)
-    monkeypatch.setattr(torch.nn._old_key_notices, "_has_noticed_file", False)
-    filtered_logits(tmp_path)
-    assert "code that compares keys itself will skip them" in caplog.text
 
 
 def train_adapter(seed, folder, resume=None):
@@ -114,19 +105,84 @@ def train_adapter(seed, folder, resume=None):
 def test_old_adapter_in_a_trainer_resume(tmp_path):
     expected = stock().run(train_adapter, 1, tmp_path / "old")
     old = tmp_path / "old/checkpoint-2"
-    with pytest.raises(
-        RuntimeError, match=r"_orig_mod.*lora_A.*migrate.*CLEAN_KEYS=load"
-    ):
+    with pytest.raises(RuntimeError, match=r"_orig_mod.*lora_A.*migrate --in-place"):
         train_adapter(2, tmp_path / "new", old)
     assert same(load_mode().run(train_adapter, 2, tmp_path / "off", old), expected)
     assert main(["migrate", "--in-place", str(old)]) == 0
     assert same(train_adapter(2, tmp_path / "new", old), expected)
 
 
-def test_old_adapter_on_an_eager_model_gets_a_notice(tmp_path, caplog):
-    stock().run(write, "peft", "blocks", tmp_path)
-    adapter_logits(tmp_path)
-    assert 'None of the 8 keys with "_orig_mod." loaded' in caplog.text
+def error_of(function, *args):
+    with pytest.raises(RuntimeError) as caught:
+        function(*args)
+    return str(caught.value)
+
+
+def test_new_adapter_in_a_trainer_resume_in_load_mode(tmp_path):
+    stock().run(train_adapter, 1, tmp_path / "old")
+    expected, new = train_adapter(1, tmp_path / "new"), tmp_path / "new/checkpoint-2"
+    resume = (train_adapter, 2, tmp_path / "resumed", new)
+    assert "migrate --like OLD" in load_mode().run(error_of, *resume)
+    like = str(tmp_path / "old/checkpoint-2")
+    assert main(["migrate", "--like", like, "--in-place", str(new)]) == 0
+    assert same(load_mode().run(*resume), expected)
+
+
+def write_adapter_and_head(folder):
+    model = compile_as(lora(1, modules_to_save=["lm_head"]), "blocks")
+    model.save_pretrained(folder, save_embedding_layers=False)
+    return logits(model)
+
+
+@pytest.mark.parametrize("has_head", [False, True])
+def test_old_adapter_on_an_eager_model(tmp_path, has_head):
+    writer = [write_adapter_and_head] if has_head else [write, "peft", "blocks"]
+    expected = stock().run(*writer, tmp_path)
+    assert "migrate --in-place" in error_of(adapter_logits, tmp_path)
+    assert "migrate --in-place" in load_mode().run(error_of, adapter_logits, tmp_path)
+    assert main(["migrate", "--in-place", str(tmp_path)]) == 0
+    assert same(adapter_logits(tmp_path), expected)
+
+
+def prompt_tuned_logits(folder, layout):
+    config = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
+    (source := peft.get_peft_model(llama(0), config)).save_pretrained(folder)
+    model = peft.PeftModel.from_pretrained(llama(0, layout), folder)
+    return logits(model), logits(source)
+
+
+def test_prompt_tuning_fills_nothing_on_purpose(layout, tmp_path):
+    assert same(*prompt_tuned_logits(tmp_path, layout))
+    assert same(*load_mode().run(prompt_tuned_logits, tmp_path, layout))
+
+
+def named_by_path(seed):
+    """An adapter that names its parts as kohya's scripts do."""
+    torch.manual_seed(seed)
+    body = nn.Sequential(compiled(nn.ModuleDict({"fc": nn.Linear(1, 1)})))
+    paths = [n for n, m in body.named_modules(prefix="body") if n.endswith("fc")]
+    return nn.ModuleDict(
+        {f"lora_{p}".replace(".", "_"): nn.Linear(1, 1) for p in paths}
+    )
+
+
+def write_by_path(path):
+    save_file(named_by_path(0).state_dict(), path)
+
+
+def read_by_path(path):
+    (model := named_by_path(1)).load_state_dict(load_file(path), strict=False)
+    return list(model.parameters())
+
+
+def test_adapter_whose_names_have_the_segment_inside(tmp_path):
+    stock().run(write_by_path, old := tmp_path / "old.safetensors")
+    assert "migrate --in-place" in error_of(read_by_path, old)
+    assert main(["migrate", str(old), str(new := tmp_path / "new.safetensors")]) == 0
+    torch.testing.assert_close(read_by_path(new), list(named_by_path(0).parameters()))
+    assert "migrate --like" in load_mode().run(error_of, read_by_path, new)
+    assert main(["migrate", "--like", str(old), "--in-place", str(new)]) == 0
+    torch.testing.assert_close(*(stock().run(read_by_path, p) for p in (new, old)))
 
 
 def sliced_logits():
@@ -164,32 +220,17 @@ def test_old_timm_run():
     assert load_mode().run(timm_run.resumed_groups, old) == old
 
 
-def test_search_by_exact_type():
-    model = llama(0, "leaf")
-    found = [m for m in model.modules() if isinstance(m, nn.Linear)]
-    assert sum(type(m) is nn.Linear for m in model.modules()) < 15
-    assert len(found) == 15 == sum(m.__class__ is nn.Linear for m in model.modules())
-
-
-def test_hook_for_generate():
+def test_hook_of_a_walk_runs_under_generate():
     model, calls = llama(0, "root"), []
-    for module in model.modules():
-        if module.__class__.__name__ == "LlamaForCausalLM":
-            module.register_forward_hook(lambda *args: calls.append("by a walk"))
-    model._orig_mod.register_forward_hook(lambda *args: calls.append(1))
+    next(model.modules()).register_forward_hook(lambda *args: calls.append(1))
     model.generate(TOKENS, max_new_tokens=2, min_new_tokens=2)
     assert calls == [1, 1]
 
 
-def test_change_on_the_module_inside_a_full_graph():
-    model, calls = nn.Sequential(compiled(nn.Identity())), []
-    model[0]._orig_mod.forward = lambda x: x + 1
-    model[0].register_forward_hook(lambda *args: calls.append(1))
-    assert compiled(model, fullgraph=True)(torch.zeros(())) == 1 and calls == [1]
-    model[0].forward = lambda x: x + 1
-    torch._dynamo.reset()
-    with pytest.raises(torch._dynamo.exc.Unsupported, match="`forward` was replaced"):
-        compiled(model, fullgraph=True)(torch.zeros(()))
+def test_compiling_in_place_for_code_that_compares_modules():
+    (model := llama(0)).compile(backend=Counting())
+    with runs_compiled():
+        assert same(model(TOKENS).logits, llama(0))
 
 
 def test_telling_a_wrapper_from_its_module():
@@ -202,82 +243,9 @@ def test_telling_a_wrapper_from_its_module():
     assert [m for m in both if m is not wrapper][0] is module
 
 
-def test_compiling_in_place_for_code_that_compares_modules():
-    """As sentence-transformers keeps the model in its loss, unless the two differ."""
-    in_the_loss = model = llama(0)
-    wrapper = compile_as(model, "root")
-    assert (wrapper if in_the_loss != wrapper else in_the_loss) is model
-    model.compile(backend=Counting())
-    with runs_compiled():
-        (model if in_the_loss != model else in_the_loss)(TOKENS)
-
-
-def test_hooks_from_before_compiling():
-    wrapper = compiled(prune.l1_unstructured(nn.Linear(2, 2), "weight", 0.5))
-    assert prune.is_pruned(wrapper._orig_mod) and not prune.is_pruned(wrapper)
-    prune.remove(wrapper._orig_mod, "weight")
-    assert set(wrapper.state_dict()) == {"weight", "bias"}
-
-
-def test_forward_that_is_set_before_compiling():
-    model, before = compile_as(nn.Identity(), "root"), Counting.calls
-    list(model.modules())[-1].forward = lambda x: x + 1
-    assert (model(torch.zeros(())), Counting.calls) == (1, before)
-    module = nn.Identity()
-    module.forward = lambda x: x + 1
-    with runs_compiled():
-        assert compile_as(module, "root")(torch.zeros(())) == 1
-
-
-def test_replaced_part_in_a_non_strict_load():
-    old = {"0._orig_mod.earlier": torch.ones(1), "1.weight": torch.ones(1)}
-    model = nn.Sequential(compiled(nn.PReLU()), nn.PReLU())
-    with pytest.raises(RuntimeError, match="None of the 1 keys"):
-        model.load_state_dict(old, strict=False)
-    assert model.load_state_dict(clean_keys(old), strict=False) == (
-        ["0.weight"],
-        ["0.earlier"],
-    )
-    assert model[1].weight == 1
-
-
 class AddOne:
     def __call__(self, module, args, output):
         return output + 1
-
-
-def test_hook_that_a_pickle_keeps():
-    model = compiled(nn.Identity())
-    for module in (list(model.modules())[-1], model._orig_mod):
-        module.register_forward_hook(AddOne())
-    assert model(torch.zeros(())) == 2
-    assert pickle.loads(pickle.dumps(model))(torch.zeros(())) == 1
-
-
-def test_replacing_by_class_before_compiling():
-    late = nn.SyncBatchNorm.convert_sync_batchnorm(compiled(nn.BatchNorm1d(1)))
-    assert type(late) is nn.SyncBatchNorm
-    model = nn.SyncBatchNorm.convert_sync_batchnorm(nn.Sequential(nn.BatchNorm1d(1)))
-    model = compile_as(model.eval(), "blocks", model)
-    with runs_compiled():
-        model(torch.ones(2, 1))
-    assert isinstance(model[0], nn.SyncBatchNorm)
-
-
-def ignored_by_ddp(name):
-    model = compiled(nn.Linear(1, 1))
-    model._orig_mod.register_buffer("freqs", torch.ones(1))
-    model._ddp_params_and_buffers_to_ignore = {name}
-    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-    try:
-        return not DDP(model).modules_buffers
-    finally:
-        dist.destroy_process_group()
-
-
-def test_name_with_the_segment_in_a_script():
-    assert ignored_by_ddp("freqs") and not ignored_by_ddp("_orig_mod.freqs")
-    assert load_mode().run(ignored_by_ddp, "_orig_mod.freqs")
 
 
 def broadcast_logits(folder):
@@ -295,16 +263,12 @@ def test_broadcasting_reader(tmp_path, request):
     expected = stock().run(write, "torch", "root", tmp_path)
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     request.addfinalizer(dist.destroy_process_group)
-    with pytest.raises(dcp.CheckpointException):
-        broadcast_logits(tmp_path)
-    assert main(["migrate", "--in-place", str(tmp_path)]) == 0
     assert same(broadcast_logits(tmp_path), expected)
 
 
 def old_spelling_logits(path, layout):
     """How a compiled model on stock torch takes clean keys."""
     model = llama(1, layout)
-    assert model.load_state_dict(torch.load(path), strict=False).missing_keys
     model.load_state_dict(match_keys(torch.load(path), model))
     return logits(model)
 

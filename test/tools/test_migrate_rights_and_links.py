@@ -13,6 +13,7 @@ from safetensors.torch import load_file
 from tool_helpers import one_error, snapshot, spawn
 
 import torch
+from torch_passthrough import files
 from torch_passthrough.migrate import commands, survey
 
 
@@ -74,6 +75,30 @@ def test_access_list_is_kept_and_none_is_gained(cli, run):
     assert "system.posix_acl_access" not in os.listxattr(run / "private.pt")
 
 
+def test_extended_attributes_are_kept(cli, run, tmp_path):
+    (run / "notes.txt").write_text("x")
+    names = ["", "model.pt", "notes.txt"]
+    try:
+        for name in names:
+            os.setxattr(run / name, "user.origin", b"job 7")
+    except OSError:
+        pytest.skip("needs a file system with extended attributes")
+    assert cli("migrate", run, tmp_path / "copy")[0] == 0
+    assert cli("migrate", "--in-place", run)[0] == 0
+    for root in (run, tmp_path / "copy"):
+        assert {os.getxattr(root / name, "user.origin") for name in names} == {b"job 7"}
+
+
+@pytest.mark.parametrize("link", ["run/latest.pt", "latest.pt"])
+def test_link_that_is_named_stays_a_link(cli, run, tmp_path, link):
+    (tmp_path / link).symlink_to(
+        os.path.relpath(run / "model.pt", (tmp_path / link).parent)
+    )
+    assert cli("migrate", "--in-place", tmp_path / link)[0] == 0
+    assert (tmp_path / link).is_symlink()
+    assert list(torch.load(run / "model.pt")) == ["a", "b"]
+
+
 def test_hard_links(cli, run, tmp_path):
     for link in (run / "best.pt", tmp_path / "backup.pt"):
         os.link(run / "model.pt", link)
@@ -131,7 +156,7 @@ def test_last_line_says_that_a_file_is_partly_converted(cli, run):
     torch.save({**tensors(), "frozen": ["_orig_mod.a"]}, run / "partly.pt")
     torch.save(tensors(), other := run.with_name("other.pt"))
     code, text = cli("migrate", "--in-place", run, other)
-    assert code == 0 and text.splitlines()[-1].startswith(
+    assert code == 1 and text.splitlines()[-1].startswith(
         f"Only partly converted: 1 file, such as {run / 'partly.pt'}."
     )
 
@@ -144,33 +169,19 @@ def test_second_object_in_a_file(cli, run):
     assert "partly" in cli("migrate", "--in-place", path)[1].splitlines()[-1]
 
 
-@pytest.mark.parametrize(
-    ("key", "notice"),
-    [
-        ("lora_unet__orig_mod_fc", True),
-        ("_orig_mod_fc", True),
-        ("my_orig_mod_fc", False),
-    ],
-)
-def test_key_whose_dots_were_replaced(cli, run, key, notice):
-    torch.save({key: torch.ones(1)}, run / "model.pt")
-    code, text = cli("migrate", "--check", run)
-    assert code == 0 and (f"notice: {key!r}" in text) == notice
-
-
 @pytest.mark.parametrize("replaced", ["a.pt", "z.pt"])
 def test_hard_link_that_a_job_saves_over(cli, run, monkeypatch, replaced):
     (run / "model.pt").rename(run / "a.pt")
     os.link(run / "a.pt", run / "z.pt")
     torch.save(newer := tensors("", size=5), saved := run.with_name("saved.pt"))
-    sync = commands.sync_folder
+    sync = files.sync_folder
 
     def save_after_the_first_file(folder):
         if saved.exists():
             saved.replace(run / replaced)
         sync(folder)
 
-    monkeypatch.setattr(commands, "sync_folder", save_after_the_first_file)
+    monkeypatch.setattr(files, "sync_folder", save_after_the_first_file)
     assert cli("migrate", "--in-place", run)[0] == 0
     for name in ("a.pt", "z.pt"):
         assert_same(torch.load(run / name), newer if name == replaced else tensors(""))
@@ -248,7 +259,8 @@ def test_checkpoint_that_is_stored_as_bytes(cli, run, protocol, kind):
 )
 def test_key_whose_dots_were_removed(cli, run, key, notice):
     torch.save({key: 1}, run / "model.pt")
-    assert (f"notice: {key!r}" in cli("migrate", "--check", run)[1]) == notice
+    code, text = cli("migrate", "--check", run)
+    assert (f"notice: {key!r}" in text) == notice == code
 
 
 @pytest.mark.parametrize("space", [b" ", b"\n\t", b" " * 200])
