@@ -66,12 +66,13 @@ def test_own_child_is_kept(cli, tmp_path, paths, kind):
     assert getattr(result, "_metadata", twin._metadata) == twin._metadata
 
 
-@pytest.mark.parametrize("paths", [[""], ["outer"], ["outer._orig_mod"]])
+@pytest.mark.parametrize("paths", [[""], ["outer"], ["outer._orig_mod"], ["outer", ""]])
 def test_own_child_is_converted_back(cli, migrate, tmp_path, paths):
     torch.save(
         old := stock().run(state_with_own_child, paths), path := tmp_path / "m.pt"
     )
-    assert cli("migrate", "--like", path, "--in-place", new := migrate(path))[0] == 0
+    code, text = cli("migrate", "--like", path, "--in-place", new := migrate(path))
+    assert code == 0 and "not restored" not in text
     assert_same(torch.load(new), old)
 
 

@@ -279,7 +279,7 @@ def test_activate(env):
 def test_activate_after_import(env):
     code = "import torch, torch_passthrough; torch_passthrough.activate()"
     result = spawn(code, command=[sys.executable, "-c"], env=env)
-    assert "PassthroughError: an unpatched torch is already imported" in result.stderr
+    assert "PassthroughError: a torch without this release's patch" in result.stderr
     import torch
 
     before = list(sys.path)

@@ -46,8 +46,8 @@ class _Spelling:
 
     def __init__(self, names: Collection[str], modules: Collection[str] = ()) -> None:
         self._names = {*names, *modules}
-        self._own = own_children(names, [prefix[:-1] for prefix in modules])
-        self._kept = {clean(prefix, self._own) for prefix in self._own}
+        self.own = own_children(names, [prefix[:-1] for prefix in modules])
+        self._kept = {clean(prefix, self.own) for prefix in self.own}
         self.known: dict[str, set[str]] = defaultdict(set)
         for name in names:
             self.known[self.clean(name)].add(name)
@@ -71,7 +71,7 @@ class _Spelling:
         count, prefix = 0, ""
         for word in name.split(".")[:-1]:
             prefix += f"{word}."
-            if word == _SEGMENT and prefix not in self._own:
+            if word == _SEGMENT and prefix not in self.own:
                 count += 1
                 self.wrappers[path] = max(count, self.wrappers.get(path, 0))
             elif word not in _LEVELS:
@@ -80,15 +80,15 @@ class _Spelling:
                     self.words[path] = word
 
     def clean(self, name: str) -> str:
-        return clean(name, self._own if name in self._names else self._kept)
+        return clean(name, self.own if name in self._names else self._kept)
 
     def with_wrappers(
         self, name: str, is_inside: Callable[[str], bool] = lambda _: False
     ) -> str:
-        """``is_inside`` says if the wrappers at a prefix are below one of _LEVELS."""
+        """Spell a clean name. ``is_inside``: are a prefix's wrappers below _LEVELS?"""
         path: tuple[str, ...] = ()
         count, prefix, result = self.wrappers.get(path, 0), "", list[str]()
-        for word in self.clean(name).split("."):
+        for word in name.split("."):
             if not is_inside(prefix):
                 result, count = result + [_SEGMENT] * count, 0
             prefix += f"{word}."
@@ -144,6 +144,7 @@ class _Recorder(Rule):
         return note
 
     def review(self, found: Checkpoint) -> None:
+        super().review(found)
         found.left = list(dict.fromkeys([*found.left, *self.patterns]))
 
 
@@ -189,9 +190,8 @@ class _Like(Rule):
             is_extra = (
                 name in self.scalars and "." not in name and name != "_extra_state"
             )
-            return spelling.spell(
-                name, name if is_extra else spelling.with_wrappers(name)
-            )
+            wrapped = spelling.with_wrappers(spelling.clean(name))
+            return spelling.spell(name, name if is_extra else wrapped)
 
         return rename
 
@@ -208,11 +208,16 @@ class _Like(Rule):
             is_assumed = prefix + _LEVELS[0] in self._paths and not spelling.has_paths
             return is_assumed or prefix in spelling.inside
 
-        return lambda path: spelling.with_wrappers(_as_prefix(path), is_inside)[:-1]
+        def rename(path: str) -> str:
+            # One path can be a wrapper's module in OLD, and an own child in this file.
+            return spelling.with_wrappers(self.clean(_as_prefix(path)), is_inside)[:-1]
+
+        return rename
 
     def wrapper_paths(self, place: Trail, path: str) -> list[str]:
         words, paths = self.paths(place)(path).split("."), []
-        while words[-1:] == [_SEGMENT]:
+        own = self._places.get(_clean_place(place)[:-1], _Spelling(())).own
+        while words[-1:] == [_SEGMENT] and ".".join([*words, ""]) not in own:
             words.pop()
             paths.append(".".join(words))
         return paths[::-1]

@@ -181,11 +181,12 @@ class PickledKeys:
 
     def _paths(self, metadata: Node, trail: Trail) -> Rename:
         """The entry of a wrapper stays, if that is where the rule wants one."""
-        rename, paths = self._rule.paths(trail), dict(metadata.entries())
+        rename, own = self._rule.paths(trail), self._rule.own
+        paths = {path for path, _ in metadata.entries() if f"{path}." not in own}
 
         def rename_unless_done(path: str) -> str:
             wanted = {rename(path), *self._rule.wrapper_paths(trail, path)}
-            is_done = len(wanted) > 1 and path in wanted and wanted <= paths.keys()
+            is_done = len(wanted) > 1 and path in wanted and wanted <= paths
             return path if is_done else rename(path)
 
         return rename_unless_done

@@ -137,7 +137,7 @@ def _opened(target: Path | None) -> Iterator[Tree]:
 def _ordered(tree: Tree, files: dict[str, bytes | None]) -> list[Step]:
     """Order the changes so that a kill between any two leaves torch importable.
 
-    An update from another release may not, but the next `apply` or `revert` mends it.
+    An update from another release may not, until the next `apply` or `revert`.
     """
 
     def rank(name: str) -> tuple[int, bool]:
@@ -229,7 +229,7 @@ def status(target: Path | None) -> bool:
     if tree.state is State.HALF and tree.record is None:
         state += ", and not by `apply`; undo that with git, or reinstall torch"
     elif tree.state is State.HALF:
-        state += "; `torch-passthrough apply` or `revert` mends it"
+        state += "; run `torch-passthrough apply` or `revert`"
     elif tree.state is State.EDITED:
         state += f": {', '.join(tree.edited)}"
     elif tree.record and tree.record.release != __version__:

@@ -42,7 +42,7 @@ class LevelLoader(Loader):
     ) -> None:
         def is_stray(key: str) -> bool:
             owner, rest = tree.follow(module, str(key).removeprefix(prefix))
-            return tree.adds_segment(owner) or rest.startswith(OLD)
+            return self.drops_ddp or tree.adds_segment(owner) or rest.startswith(OLD)
 
         def finds(keys: LookupDict, name: str, key: str) -> bool:
             return is_stray(key) and not keys.was_just_listed()
