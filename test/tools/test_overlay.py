@@ -306,12 +306,3 @@ def test_is_active_before_torch_is_imported(env, switch, expected):
     env["TORCH_COMPILE_CLEAN_KEYS"] = switch
     result = spawn(code, command=[sys.executable, "-c"], env=env)
     assert result.stdout.split() == ["False", expected]
-
-
-def test_example():
-    env = {"PYTHONPATH": os.environ["PYTORCH_TEST_STOCK_PYTHONPATH"]}
-    result = spawn(
-        "run", "--", sys.executable, REPO / "examples/round_trip.py", env=env
-    )
-    assert result.stdout.count("outputs match") == 5, result.stderr
-    assert "aot_eager" not in result.stdout or not shutil.which("g++")

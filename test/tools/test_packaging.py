@@ -83,9 +83,12 @@ def test_example_runs_outside_the_checkout(sources, tmp_path, source):
     paths = f"{STOCK.root}\n{sysconfig.get_path('purelib')}\n"
     (packages / "dependencies.pth").write_text(paths)
     example = shutil.copy(REPO / "examples/round_trip.py", tmp_path)
-    # test_overlay.py runs it with inductor.
-    run = ["env", "CXX=absent", python.with_name("torch-passthrough"), "run", "--"]
-    assert call(*run, python, example, cwd=tmp_path).count("outputs match") == 5
+    run = [python.with_name("torch-passthrough"), "run", "--"]
+    if source == "git":  # Without a compiler, the example takes another backend.
+        run = ["env", "CXX=absent", *run]
+    text = call(*run, python, example, cwd=tmp_path)
+    assert text.count("outputs match") == 5
+    assert ("aot_eager" in text) == (source == "git" or not shutil.which("g++"))
 
 
 def test_plain_python_keeps_the_fix_after_uninstall(sources, tmp_path):

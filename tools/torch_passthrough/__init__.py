@@ -1,8 +1,8 @@
 """Checkpoints that compiled and eager PyTorch models can share."""
 
-from torch_passthrough.errors import PassthroughError
-from torch_passthrough.keys import clean_keys, match_keys
-from torch_passthrough.modes import is_active, mode
+from .errors import PassthroughError
+from .keys import clean_keys, match_keys
+from .modes import is_active, mode
 
 
 __all__ = [
@@ -26,6 +26,6 @@ def activate(mode: str | None = None) -> None:
         PassthroughError: torch is already imported, unpatched or in another mode;
             torch is not installed; or the patch does not fit it.
     """
-    from torch_passthrough.patching import overlay
+    from .patching import overlay
 
     overlay.activate(mode)

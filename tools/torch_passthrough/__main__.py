@@ -1,7 +1,4 @@
-import sys
-
-from torch_passthrough.cli import main
+from .cli import main
 
 
-if __name__ == "__main__":
-    sys.exit(main())
+raise SystemExit(main())

@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from torch_passthrough import __version__
-from torch_passthrough.errors import PassthroughError
+from . import __version__
+from .errors import PassthroughError
 
 
 _MODES = ("0", "load", "1")
@@ -20,17 +20,12 @@ def _complain(message: object) -> None:
     print(f"torch-passthrough: error: {message}", file=sys.stderr)
 
 
-def _command(args: argparse.Namespace) -> list[str]:
+def _run(args: argparse.Namespace) -> int:
+    from .patching import overlay, switch, tree
+
     command: list[str] = args.words[1:] if args.words[:1] == ["--"] else args.words
     if not command or not command[0]:
-        args.parser.error(f"name a command, as in: {args.command} -- python train.py")
-    return command
-
-
-def _run(args: argparse.Namespace) -> int:
-    from torch_passthrough.patching import overlay, switch, tree
-
-    command = _command(args)
+        args.parser.error("name a command, as in: run -- python train.py")
     folder = overlay.for_installed_torch(tree.root_for(command[0]), args.mode)
     if args.mode:
         os.environ[switch.VARIABLE] = args.mode
@@ -54,7 +49,7 @@ def _run(args: argparse.Namespace) -> int:
 
 
 def _install(args: argparse.Namespace) -> int:
-    from torch_passthrough.patching import install
+    from .patching import install
 
     if args.command == "status":
         return 0 if install.status(args.target) else 1
@@ -66,7 +61,7 @@ def _install(args: argparse.Namespace) -> int:
 
 
 def _migrate(args: argparse.Namespace) -> int:
-    from torch_passthrough.migrate import commands
+    from .migrate import commands
 
     options: dict[str, Any] = {"exclude": args.exclude, "like": args.like}
     if args.check:
@@ -83,36 +78,29 @@ def _parser() -> argparse.ArgumentParser:
         prog="torch-passthrough",
         description="Make torch.compile(model) save and load like the eager model.",
     )
-    parser.add_argument(
-        "--version", action="version", version=f"%(prog)s {__version__}"
-    )
+    version = f"%(prog)s {__version__}"
+    parser.add_argument("--version", action="version", version=version)
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
-    def add(
-        name: str, summary: str, usage: str | None = None
-    ) -> argparse.ArgumentParser:
-        command = commands.add_parser(
-            name, help=summary, description=summary, usage=usage
-        )
-        command.set_defaults(parser=command)
+    def add(name: str, text: str, handler: Any, usage: str | None = None) -> Any:
+        command = commands.add_parser(name, help=text, description=text, usage=usage)
+        command.set_defaults(parser=command, handler=handler)
         return command
 
     run = add(
         "run",
         "run a command on a patched overlay of torch, leaving the install as it is",
+        _run,
         "%(prog)s [--mode MODE] -- COMMAND...",
     )
-    run.add_argument(
-        "--mode", choices=_MODES, help="the mode of the command and its children"
-    )
+    run.add_argument("--mode", choices=_MODES, help="its mode, and its children's")
     run.add_argument("words", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
-    run.set_defaults(handler=_run)
     for name, summary in (
         ("apply", "patch the installed torch"),
         ("revert", "undo `apply`"),
         ("status", "show torch's version and state; exit 0 if it is patched, else 1"),
     ):
-        command = add(name, summary)
+        command = add(name, summary, _install)
         command.add_argument(
             "--target",
             type=Path,
@@ -125,19 +113,17 @@ def _parser() -> argparse.ArgumentParser:
                 choices=_MODES,
                 help="make this the default mode; otherwise it is kept, or at first 1",
             )
-        command.set_defaults(handler=_install)
     migrate = add(
         "migrate",
         "remove _orig_mod from the keys of checkpoint files and folders",
+        _migrate,
         "%(prog)s [--like OLD] [--exclude GLOB] SRC DST\n"
         "       %(prog)s [--like OLD] [--exclude GLOB] --in-place PATH...\n"
         "       %(prog)s [--like OLD] [--exclude GLOB] --check PATH...",
     )
     migrate.add_argument("paths", nargs="+", type=Path, help=argparse.SUPPRESS)
     mode = migrate.add_mutually_exclusive_group()
-    mode.add_argument(
-        "--in-place", action="store_true", help="replace each file atomically"
-    )
+    mode.add_argument("--in-place", action="store_true", help="replace each file")
     mode.add_argument(
         "--check",
         action="store_true",
@@ -156,7 +142,6 @@ def _parser() -> argparse.ArgumentParser:
         metavar="OLD",
         help="convert back: spell the keys as this earlier file or folder does",
     )
-    migrate.set_defaults(handler=_migrate)
     return parser
 
 
@@ -166,7 +151,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         if isinstance(stream, io.TextIOWrapper):  # A file's name need not be text.
             stream.reconfigure(errors="backslashreplace")
     try:
-        status: int = args.handler(args)
+        return int(args.handler(args))
     except (PassthroughError, OSError) as error:
         _complain(error)
         # For `migrate`, 1 means that it found something.
@@ -174,4 +159,3 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         _complain("interrupted. Run the same command again to finish.")
         return 130
-    return status

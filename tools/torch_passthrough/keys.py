@@ -9,13 +9,13 @@ from collections.abc import Mapping
 from types import ModuleType
 from typing import Any
 
-from torch_passthrough.errors import PassthroughError
+from .errors import PassthroughError
 
 
 @functools.cache
 def from_patch(name: str) -> ModuleType:
     """One of the patch's own files with key rules, from our copy of it."""
-    from torch_passthrough.patching.patch import data_root
+    from .patching.patch import data_root
 
     folder = data_root() / "torch/nn/_compiled"
     if not (path := folder / f"{name}.py").is_file():
@@ -40,9 +40,7 @@ def _respelled(state_dict: Mapping[str, Any], model: Any) -> OrderedDict[str, An
     if getattr(state_dict, "_metadata", None) is not None:
         # A wrapper has an entry of its own.
         modules = model.named_modules(remove_duplicate=False)
-        wrappers = {
-            path: {"version": 1} for path, m in modules if names.adds_segment(m)
-        }
+        wrappers = {p: {"version": 1} for p, m in modules if names.adds_segment(m)}
         result._metadata = wrappers | names.respelled_metadata(model, state_dict)
     return result  # type: ignore[no-any-return]
 

@@ -3,9 +3,9 @@
 import sys
 from pathlib import Path
 
-from torch_passthrough.errors import PassthroughError
-from torch_passthrough.patching.record import Record
-from torch_passthrough.patching.switch import MODULE, Switch
+from .errors import PassthroughError
+from .patching.record import Record
+from .patching.switch import MODULE, Switch
 
 
 def mode() -> str:
@@ -17,7 +17,7 @@ def mode() -> str:
         PassthroughError: TORCH_COMPILE_CLEAN_KEYS has a value that torch will refuse,
             or torch has the patch of another release.
     """
-    from torch_passthrough.patching.tree import imported_root
+    from .patching.tree import imported_root
 
     if MODULE in sys.modules:
         return str(sys.modules[MODULE].MODE)

@@ -6,21 +6,23 @@ writer needs each record in memory, so this file writes the same layout as a str
 """
 
 import io
+import itertools
 import struct
 import zipfile
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, BinaryIO
 
-from torch_passthrough.migrate.base import BadFile, check_size, MAX_PICKLE_BYTES
-from torch_passthrough.migrate.output import Output, Span
+from .base import BadFile, check_size, MAX_PICKLE_BYTES
+from .output import Span
 
 
 _MAX32 = 0xFFFFFFFF
 _LOCAL = struct.Struct("<4s5H3I2H")
 _CENTRAL = struct.Struct("<4s6H3I5H2I")
 _UTF8, _DESCRIPTOR = 0x800, 0x8
+_DAMAGE = (zipfile.BadZipFile, struct.error, ValueError, NotImplementedError, OSError)
 
 
 @dataclass(frozen=True)
@@ -28,8 +30,7 @@ class Record:
     name: str
     stored: Span | bytes
     size: int
-    crc: int
-    """0 in a file that was saved with CRCs off."""
+    crc: int  # 0 in a file that was saved with CRCs off.
     method: int = zipfile.ZIP_STORED
 
     @classmethod
@@ -96,16 +97,8 @@ def read_records(span: Span) -> list[Record]:
                 data = Span(span.path, span.start + start, info.compress_size)
                 size, method = info.file_size, info.compress_type
                 records.append(Record(info.filename, data, size, info.CRC, method))
-        except (
-            zipfile.BadZipFile,
-            struct.error,
-            ValueError,
-            NotImplementedError,
-            OSError,
-        ) as error:
-            raise BadFile(
-                f"it is a truncated or damaged zip archive ({error})"
-            ) from None
+        except _DAMAGE as error:
+            raise BadFile(f"its zip archive is truncated or damaged: {error}") from None
     return records
 
 
@@ -117,8 +110,8 @@ def _zip64(size: int, stored_size: int, offset: int) -> bytes:
     return struct.pack(f"<2H{len(fields)}Q", 1, 8 * len(fields), *fields)
 
 
-def _write_record(output: Output, record: Record, offset: int, alignment: int) -> bytes:
-    """Write one record, and return its entry for the central directory."""
+def _frame(record: Record, offset: int, alignment: int) -> tuple[bytes, bytes, bytes]:
+    """What goes before a record's data, after it, and into the central directory."""
     data, name = record.stored, record.name.encode()
     stored_size = len(data) if isinstance(data, bytes) else data.size
     zip64 = _zip64(record.size, stored_size, offset)
@@ -128,31 +121,29 @@ def _write_record(output: Output, record: Record, offset: int, alignment: int) -
         raise BadFile(f"its storage alignment, {alignment}, does not fit a zip header")
     common = (_UTF8 | (_DESCRIPTOR if stored_size else 0), record.method, 0, 0)
     header = _LOCAL.pack(b"PK\3\4", 0, *common, 0, 0, 0, len(name), len(extra))
-    output.write(header + name + extra)
-    if isinstance(data, bytes):
-        output.write(data)
-    else:
-        output.copy(data)
-    sizes = (stored_size, record.size)
-    if stored_size:
-        layout = "<4sI2Q" if zip64 else "<4sI2I"
-        output.write(struct.pack(layout, b"PK\7\x08", record.crc, *sizes))
+    sizes, layout = (stored_size, record.size), "<4sI2Q" if zip64 else "<4sI2I"
+    after = struct.pack(layout, b"PK\7\x08", record.crc, *sizes) if stored_size else b""
     if max(sizes) >= _MAX32:
         sizes = (_MAX32, _MAX32)
     place = (len(name), len(zip64), 0, 0, 0, 0, min(offset, _MAX32))
     entry = _CENTRAL.pack(b"PK\1\2", 0, 0, *common, record.crc, *sizes, *place)
-    return entry + name + zip64
+    return header + name + extra, after, entry + name + zip64
 
 
-def write_records(output: Output, records: Sequence[Record], alignment: int) -> None:
-    origin = output.position
-    directory = b"".join(
-        [_write_record(output, r, output.position - origin, alignment) for r in records]
-    )
-    count, size, start = len(records), len(directory), output.position - origin
-    output.write(directory)
+def write_records(records: Sequence[Record], alignment: int) -> Iterator[bytes]:
+    directory, start = bytearray(), 0
+    for record in records:
+        before, after, entry = _frame(record, start, alignment)
+        directory += entry
+        data = record.stored
+        chunks = [data] if isinstance(data, bytes) else data.chunks()
+        for chunk in itertools.chain([before], chunks, [after]):
+            start += len(chunk)
+            yield chunk
+    count, size = len(records), len(directory)
+    yield bytes(directory)
     end64 = (b"PK\6\6", 44, 0x031E, 45, 0, 0, count, count, size, start)
-    output.write(struct.pack("<4sQ2H2I4Q", *end64))
-    output.write(struct.pack("<4sIQI", b"PK\6\7", 0, start + size, 1))
+    yield struct.pack("<4sQ2H2I4Q", *end64)
+    yield struct.pack("<4sIQI", b"PK\6\7", 0, start + size, 1)
     count, size, start = min(count, 0xFFFF), min(size, _MAX32), min(start, _MAX32)
-    output.write(struct.pack("<4s4H2IH", b"PK\5\6", 0, 0, count, count, size, start, 0))
+    yield struct.pack("<4s4H2IH", b"PK\5\6", 0, 0, count, count, size, start, 0)

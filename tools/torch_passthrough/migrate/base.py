@@ -8,8 +8,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TypeVar
 
-from torch_passthrough.errors import PassthroughError
-from torch_passthrough.migrate.output import Writer
+from ..errors import PassthroughError
+from .output import Content
 
 
 MAX_HEADER_BYTES = 100_000_000  # The cap that the safetensors format sets.
@@ -26,8 +26,7 @@ _ANY_SEGMENT = re.compile(
     r"(?<![^\W_])_orig_mod(?![^\W_])|_orig_mod(?!(e|el|ule)s?(?![^\W_]))[^\W_]"
 )
 T = TypeVar("T")
-Trail = tuple[object, ...]
-"""The keys and indexes that lead to a value inside a file."""
+Trail = tuple[object, ...]  # The keys and indexes that lead to a value in a file.
 
 
 def has_segment(value: object) -> bool:
@@ -105,15 +104,12 @@ class Checkpoint(abc.ABC):
     """A file that can hold old keys. Making one reads names and no tensor data."""
 
     path: Path
-    old_keys: list[str]
-    """The names that a conversion changes."""
-    places: Sequence[str] = ()
-    """Where in the file the old keys are."""
+    old_keys: list[str]  # The names that a conversion changes.
+    places: Sequence[str] = ()  # Where in the file they are.
     left: Sequence[tuple[Trail, str | bytes]] = ()
     """Strings that have the segment and will keep it, since they may not be names."""
     note = ""
-    notices: Sequence[str] = ()
-    """What the rule for names has to say about it."""
+    notices: Sequence[str] = ()  # What the rule for names has to say about it.
     is_partial = False
     """Whether it has names that cannot be read or placed, which a line explains."""
 
@@ -121,7 +117,7 @@ class Checkpoint(abc.ABC):
         return [self.old_keys]
 
     @abc.abstractmethod
-    def convert(self) -> dict[Path, Writer]:
+    def convert(self) -> dict[Path, Content]:
         """Check that nothing would be lost. Return the files to write, in order."""
 
 

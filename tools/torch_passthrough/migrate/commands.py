@@ -6,25 +6,20 @@ import itertools
 import os
 import shutil
 import stat
-import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
-from torch_passthrough.errors import PassthroughError
-from torch_passthrough.files import (
-    discard,
-    leftovers,
-    short_name,
-    sync_folder,
-)
-from torch_passthrough.migrate import own_children
-from torch_passthrough.migrate.base import Checkpoint, reading
-from torch_passthrough.migrate.dcp import DcpMetadata
-from torch_passthrough.migrate.json_files import Index
-from torch_passthrough.migrate.like import Example
-from torch_passthrough.migrate.like import NOUN as LIKE_NOUN
-from torch_passthrough.migrate.output import Output, write_file, Writer
-from torch_passthrough.migrate.replacing import (
+from tqdm import tqdm
+
+from ..errors import PassthroughError
+from ..files import discard, leftovers, short_name, sync_folder
+from . import own_children
+from .base import Checkpoint, reading
+from .dcp import DcpMetadata
+from .json_files import Index
+from .like import Example, NOUN
+from .output import Progress, write_file
+from .replacing import (
     check_unchanged,
     identity,
     keep_access,
@@ -32,17 +27,9 @@ from torch_passthrough.migrate.replacing import (
     set_times,
     taking_turns,
 )
-from torch_passthrough.migrate.report import count, describe, describe_skipped
-from torch_passthrough.migrate.rules import Rule
-from torch_passthrough.migrate.survey import (
-    followed,
-    holds_weights,
-    in_hub_cache,
-    Survey,
-)
-
-
-Progress = Callable[[int], object]
+from .report import count, describe, describe_skipped
+from .rules import Rule
+from .survey import followed, holds_weights, in_hub_cache, Survey
 
 
 def _rules(like: Path | None) -> tuple[Callable[[Path], Rule], list[Path]]:
@@ -54,10 +41,6 @@ def _rules(like: Path | None) -> tuple[Callable[[Path], Rule], list[Path]]:
     for line in example.notices:
         print(line)
     return example.rule_for, [like] * example.is_partial
-
-
-def _unsure(survey: Survey) -> list[Path]:
-    return [*survey.uninspected, *survey.named_with_segment]
 
 
 def check(
@@ -86,14 +69,14 @@ def check(
                         for line in describe(found, rule_for(path).noun):
                             print(line)
             total += survey.inspected
-            unsure += _unsure(survey)
+            unsure += survey.uninspected + survey.named_with_segment
             for line in describe_skipped(survey):
                 print(line)
             survey.check_inspected()
         except (PassthroughError, OSError) as error:
             record(error)
     failed = f" {count(len(errors), 'error')}." if errors else ""
-    nouns = f"{(Rule.noun if like is None else LIKE_NOUN).capitalize()}s"
+    nouns = f"{(Rule.noun if like is None else NOUN).capitalize()}s"
     if unsure:
         failed += f" Names may be left in {count(len(unsure), 'file')}, named above."
     print(f"{nouns} in {old:,} of {count(total, 'checkpoint file')}.{failed}")
@@ -105,8 +88,7 @@ class _Plan:
 
     def __init__(self, survey: Survey, keep_last: bool = True) -> None:
         self.survey, self._keep_last = survey, keep_last
-        self.keys: dict[Path, int] = {}
-        """How many keys change in each file."""
+        self.keys: dict[Path, int] = {}  # How many change in each file.
         self._noun = survey.rule_for(survey.root).noun
         self.lines: list[str] = []
         self.partly_converted: list[Path] = []
@@ -118,7 +100,7 @@ class _Plan:
                     with survey.guarded(path):
                         self._add(path)
         survey.check_inspected()
-        self.partly_converted += _unsure(survey)
+        self.partly_converted += survey.uninspected + survey.named_with_segment
         self.paths = sorted(self._old, key=self._old.__getitem__)  # Indexes last.
 
     def _add(self, path: Path) -> None:
@@ -157,19 +139,13 @@ class _Plan:
         for path in self.survey.vanished:
             self.keys.pop(path, None)
         if self.keys:
-            keys, files = (
-                count(sum(self.keys.values()), "key"),
-                count(len(self.keys), "file"),
-            )
-            last = f"Converted {keys} in {files}, {place}."
+            keys = count(sum(self.keys.values()), "key")
+            last = f"Converted {keys} in {count(len(self.keys), 'file')}, {place}."
         elif self.paths:
             last = f"Nothing was left to convert in {self.survey.root}."
         else:
-            verdict = (
-                " to convert" if self.partly_converted else " and needs no conversion"
-            )
-            last = f"{self.survey.root} has no {self._noun}s{verdict}."
-            last += otherwise
+            end = "to convert" if self.partly_converted else "and needs no conversion"
+            last = f"{self.survey.root} has no {self._noun}s {end}.{otherwise}"
         print(*self.lines, *describe_skipped(self.survey), last, sep="\n")
 
 
@@ -184,16 +160,11 @@ def _status(plans: list[_Plan], others: list[Path]) -> int:
 
 @contextlib.contextmanager
 def _progress(paths: Iterable[Path]) -> Iterator[Progress]:
-    if not sys.stderr.isatty():
-        yield lambda _: None
-        return
-    from tqdm import tqdm
-
     total = 0
     for path in paths:
         with contextlib.suppress(FileNotFoundError):
             total += path.stat().st_size
-    with tqdm(total=total, unit="B", unit_scale=True, leave=False) as bar:
+    with tqdm(total=total, unit="B", unit_scale=True, leave=False, disable=None) as bar:
         yield bar.update
 
 
@@ -207,15 +178,15 @@ def _copy_tree(plan: _Plan, top: Path, progress: Progress) -> None:
         before, info = identity(path), path.stat()
         with reading(path):
             found = plan.reopen(path, before)
-            writers = found.convert() if found else {}
-            for target, writer in writers.items():
-                write_file(place(target), writer, progress)
-        if not writers:
+            contents = found.convert() if found else {}
+            for target, content in contents.items():
+                write_file(place(target), content, progress)
+        if not contents:
             with open(shutil.copyfile(path, place(path)), "r+b") as file:
                 os.fsync(file.fileno())
             progress(info.st_size)
-        written.update(writers)
-        for target in writers or [path]:
+        written.update(contents)
+        for target in contents or [path]:
             shutil.copystat(path, place(target))
             set_times(place(target), info)
         if searched:
@@ -334,21 +305,17 @@ class _InPlace:
         with reading(path):
             if (found := plan.reopen(path, before)) is None:
                 return
-            writers = found.convert()
+            contents = found.convert()
         # A symbolic link becomes a file of its own.
         source = (_content(own), hash(tuple(found.old_keys)))
-        for target, writer in writers.items():
-
-            def write(output: Output, writer: Writer = writer) -> None:
-                set_times(folder, folder_info)  # At once, in case this run is killed.
-                writer(output)
-
+        for target, content in contents.items():
             try:
                 for killed in self._leftovers(folder).pop(short_name(target.name), []):
                     discard(killed)
                 with publishing(target, outcome) as new, reading(path):
-                    if len(writers) > 1 or not self._link(source, new):
-                        write_file(new, write, self._progress)
+                    set_times(folder, folder_info)  # At once, in case of a kill.
+                    if len(contents) > 1 or not self._link(source, new):
+                        write_file(new, content, self._progress)
                         keep_access(path, new)
                         set_times(new, info)
                     written = _content(new.stat())

@@ -13,7 +13,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 
-from torch_passthrough.migrate.base import (
+from .base import (
     BadFile,
     check_merges,
     check_size,
@@ -24,12 +24,12 @@ from torch_passthrough.migrate.base import (
     Trail,
     truncated,
 )
-from torch_passthrough.migrate.output import literal, Output, Span, Writer
-from torch_passthrough.migrate.own_children import own_children
-from torch_passthrough.migrate.pickled_keys import holds_names
-from torch_passthrough.migrate.pickles import fingerprint, Node, Pickle
-from torch_passthrough.migrate.rules import Rule
-from torch_passthrough.migrate.torch_file import ZipFile
+from .output import Content, Span
+from .own_children import own_children
+from .pickled_keys import holds_names
+from .pickles import fingerprint, Node, Pickle
+from .rules import Rule
+from .torch_file import ZipFile
 
 
 # Anything else comes from a plug-in, which may keep names where we do not look.
@@ -66,13 +66,13 @@ def _path_classes(fields: dict[str, Node]) -> set[str]:
 def _may_be_old(key: str, old_keys: list[str]) -> bool:
     """Whether an optimizer's list that cannot be read may have old names in it."""
     # "params" has numbers, unless the optimizer's state is kept by name too.
-    prefix = (
-        key.partition("param_groups.")[0] + "state." if key.endswith("params") else ""
-    )
-    return any(old.startswith(prefix) for old in old_keys)
+    state = key.partition("param_groups.")[0] + "state."
+    return any(old.startswith(state) or not key.endswith("params") for old in old_keys)
 
 
 class DcpMetadata(Checkpoint):
+    left: list[tuple[Trail, str | bytes]]
+
     def __init__(self, path: Path, rule: Rule) -> None:
         self.path, self._rule = path, rule
         check_size("pickle", path.stat().st_size, MAX_PICKLE_BYTES)
@@ -100,9 +100,7 @@ class DcpMetadata(Checkpoint):
             if any(part.value == "_orig_mod" for part in parts.items):
                 self._names[key] = ".".join(self._new_parts(parts))
         old = [key for key, name in self._names.items() if name != key]
-        self.left: list[tuple[Trail, str | bytes]] = [
-            ((), name) for name in self._names.values() if has_segment(name)
-        ]
+        self.left = [((), name) for name in self._names.values() if has_segment(name)]
         self._objects = self._objects_with_old_keys(old)
         self.places = ["the names of its entries"] * bool(old)
         self.places += [p for file in self._objects.values() for p in file.places]
@@ -176,7 +174,7 @@ class DcpMetadata(Checkpoint):
             for chunk in self._chunks[entry[0]]
         )
 
-    def convert(self) -> dict[Path, Writer]:
+    def convert(self) -> dict[Path, Content]:
         entries = [(entry[0], entry) for entry in self._entries.entries()]
         check_merges(entries, self._contents, self._names.__getitem__)
         nodes = [key for key, _ in [*self._entries.pairs, *self._paths.pairs]]
@@ -194,14 +192,13 @@ class DcpMetadata(Checkpoint):
         names = (f"{stem}__migrated{n or ''}.distcp" for n in itertools.count())
         name = next(n for n in names if self.path.with_name(n) not in used)
         objects = io.BytesIO()
-        output = Output(objects, lambda _: None)
         for i, file in self._objects.items():
-            info, start = self._items[i].info, output.position
+            info, start = self._items[i].info, objects.tell()
             with reading(file.path):
-                file.convert()[file.path](output)
+                objects.writelines(file.convert()[file.path])
             values[info["relative_path"]] = name
             values[info["offset"]] = start
-            values[info["length"]] = output.position - start
+            values[info["length"]] = objects.tell() - start
         files = {self.path.with_name(name): objects.getvalue()} if self._objects else {}
         files[self.path] = self._pickle.edited(values)
-        return {path: literal(data) for path, data in files.items()}
+        return {path: [data] for path, data in files.items()}

@@ -6,19 +6,13 @@ import re
 import zipfile
 from pathlib import Path
 
-from torch_passthrough.migrate.base import (
-    BadFile,
-    check_size,
-    Checkpoint,
-    MAX_HEADER_BYTES,
-    reading,
-)
-from torch_passthrough.migrate.dcp import DcpMetadata
-from torch_passthrough.migrate.json_files import AdapterConfig, Index, OtherText, parse
-from torch_passthrough.migrate.output import Span
-from torch_passthrough.migrate.rules import Rule
-from torch_passthrough.migrate.safetensors_file import SafetensorsFile
-from torch_passthrough.migrate.torch_file import LEGACY_MAGIC, LegacyFile, ZipFile
+from .base import BadFile, check_size, Checkpoint, MAX_HEADER_BYTES, reading
+from .dcp import DcpMetadata
+from .json_files import AdapterConfig, Index, OtherText, parse
+from .output import Span
+from .rules import Rule
+from .safetensors_file import SafetensorsFile
+from .torch_file import LEGACY_MAGIC, LegacyFile, ZipFile
 
 
 # A damaged file has no content to go by, so its name says whether it is one of ours.
@@ -34,15 +28,9 @@ _OTHER_CHECKPOINT = re.compile(
     re.IGNORECASE | re.DOTALL,
 )
 # gzip, bzip2, xz, zstd, lz4, 7z and zlib
-_COMPRESSED: tuple[bytes, ...] = (
-    b"\x1f\x8b",
-    b"BZh",
-    b"\xfd7zXZ",
-    b"(\xb5/\xfd",
-    b'\4"M\x18',
-    b"7z\xbc",
+_COMPRESSED = re.compile(
+    rb'\x1f\x8b|BZh|\xfd7zXZ|\(\xb5/\xfd|\x04"M\x18|7z\xbc|x[\x9c\xda\x01]'
 )
-_COMPRESSED += (b"x\x9c", b"x\xda", b"x\1")
 _TEXT = {".csv", ".json", ".jsonl", ".log", ".txt"}
 _LEGACY = (LEGACY_MAGIC.to_bytes(10, "little"), str(LEGACY_MAGIC).encode())
 
@@ -75,7 +63,7 @@ def may_hold_old_names(path: Path) -> bool:
         return any(
             has_our_name(Path(n)) or _OTHER_CHECKPOINT.fullmatch(n) for n in names
         )
-    if head.startswith(_COMPRESSED):
+    if _COMPRESSED.match(head):
         return _TEXT.isdisjoint(path.suffixes)
     if head[:1] != b"\x80" and _OTHER_CHECKPOINT.fullmatch(path.name):
         return True  # Unlike a pickle, it may encode its names.

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from torch_passthrough.migrate.base import (
+from .base import (
     BadFile,
     check_merges,
     Checkpoint,
@@ -18,8 +18,8 @@ from torch_passthrough.migrate.base import (
     show,
     Trail,
 )
-from torch_passthrough.migrate.output import literal, Writer
-from torch_passthrough.migrate.rules import Rule
+from .output import Content
+from .rules import Rule
 
 
 def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -79,17 +79,15 @@ def check_ties(metadata: Mapping[str, Any], names: Collection[str], rule: Rule) 
     check_merges(metadata.items(), contents, rule.clean)
 
 
-def _writer(content: Any) -> Writer:
-    return literal(json.dumps(content, indent=2).encode() + b"\n")
+def _dumped(content: Any) -> Content:
+    return [json.dumps(content, indent=2).encode(), b"\n"]
 
 
 class Index(Checkpoint):
     def __init__(self, path: Path, content: dict[str, Any], rule: Rule) -> None:
         self.path, self._content, self._rule = path, content, rule
         self._map: dict[str, str] = content["weight_map"]
-        if not all(
-            isinstance(name, str) and "\0" not in name for name in self._map.values()
-        ):
+        if not all(isinstance(n, str) and "\0" not in n for n in self._map.values()):
             raise BadFile("its weight_map does not map keys to file names")
         metadata = content.get("metadata")
         self._metadata = metadata if isinstance(metadata, dict) else {}
@@ -127,9 +125,9 @@ class Index(Checkpoint):
                         f"{other_key!r} in {other.path.name}",
                     )
 
-    def convert(self) -> dict[Path, Writer]:
+    def convert(self) -> dict[Path, Content]:
         check_ties(self._metadata, self._map, self._rule)
-        return {self.path: _writer(self._converted())}
+        return {self.path: _dumped(self._converted())}
 
 
 class OtherText(Checkpoint):
@@ -138,7 +136,7 @@ class OtherText(Checkpoint):
     def __init__(self, path: Path, content: Any) -> None:
         self.path, self.old_keys, self.left = path, [], segments_in(content)
 
-    def convert(self) -> dict[Path, Writer]:
+    def convert(self) -> dict[Path, Content]:
         return {}
 
 
@@ -189,5 +187,5 @@ class AdapterConfig(Checkpoint):
             return {rename(key): item for key, item in items}
         return rename(value) if isinstance(value, str) else value
 
-    def convert(self) -> dict[Path, Writer]:
-        return {self.path: _writer(self._converted(self._content, check=True))}
+    def convert(self) -> dict[Path, Content]:
+        return {self.path: _dumped(self._converted(self._content, check=True))}

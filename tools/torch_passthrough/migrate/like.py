@@ -6,24 +6,17 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 
-from torch_passthrough.errors import PassthroughError
-from torch_passthrough.migrate.base import (
-    BadFile,
-    Checkpoint,
-    clean,
-    show,
-    Trail,
-)
-from torch_passthrough.migrate.json_files import Index
-from torch_passthrough.migrate.own_children import own_children
-from torch_passthrough.migrate.report import describe_left, describe_skipped
-from torch_passthrough.migrate.rules import clean_pattern, Rename, Rule
-from torch_passthrough.migrate.survey import Survey
+from ..errors import PassthroughError
+from .base import BadFile, Checkpoint, clean, show, Trail
+from .json_files import Index
+from .own_children import own_children
+from .report import describe_left, describe_skipped
+from .rules import clean_pattern, NAME, Rename, Rule
+from .survey import Survey
 
 
 NOUN = "differently spelled key"
 _SEGMENT = "_orig_mod"
-_NAME = re.compile(r"\w+(\.\w+)+")
 # These wrap a module too. They are in the paths of _metadata, but not in keys.
 _LEVELS = ("_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 Names = dict[Trail, set[str]]
@@ -118,9 +111,6 @@ class _Recorder(Rule):
         self.names: Names = defaultdict(set)
         self.patterns: list[tuple[Trail, str]] = []
 
-    def may_change(self, text: str) -> bool:
-        return _SEGMENT in text or bool(_NAME.fullmatch(text))
-
     def _note(self, place: Trail, name: str) -> str:
         self.names[_clean_place(place)].add(name)
         return self.clean(name)
@@ -135,7 +125,7 @@ class _Recorder(Rule):
 
     def settings(self, place: Trail) -> Rename:
         def note(text: str) -> str:
-            if _NAME.fullmatch(text) or text == _SEGMENT:
+            if NAME.fullmatch(text) or text == _SEGMENT:
                 self._note(place, f"{text}.")
             elif clean_pattern(text) != text:
                 self.patterns.append((place, text))
@@ -163,9 +153,6 @@ class _Like(Rule):
         self._has_names = False
         self._unplaced: dict[Trail, str] = {}
 
-    def may_change(self, text: str) -> bool:
-        return _SEGMENT in text or bool(_NAME.fullmatch(text))
-
     def learn(self, keys: Collection[str], paths: Collection[str] = ()) -> None:
         super().learn(keys, paths)
         self._paths.update(paths)
@@ -187,11 +174,10 @@ class _Like(Rule):
             # Keys such as "step" and "_metadata" are in the files of any model.
             if "." in known or (known and not self._wrapped):
                 self._shared.add(place)
-            is_extra = (
-                name in self.scalars and "." not in name and name != "_extra_state"
-            )
-            wrapped = spelling.with_wrappers(spelling.clean(name))
-            return spelling.spell(name, name if is_extra else wrapped)
+            is_top = "." not in name and name != "_extra_state"
+            if is_top and name in self.scalars:
+                return spelling.spell(name, name)
+            return spelling.spell(name, spelling.with_wrappers(spelling.clean(name)))
 
         return rename
 

@@ -3,12 +3,11 @@
 import functools
 import hashlib
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import BinaryIO
 
-from torch_passthrough.errors import PassthroughError
+from ..errors import PassthroughError
 
 
 _BUFFER = 1 << 20
@@ -46,31 +45,14 @@ class Span:
         return state.digest()
 
 
-class Output:
-    def __init__(self, file: BinaryIO, progress: Callable[[int], object]) -> None:
-        self._file, self._progress = file, progress
-        self.position = 0
-
-    def write(self, data: bytes) -> None:
-        self._file.write(data)
-        self.position += len(data)
-        self._progress(len(data))
-
-    def copy(self, span: Span) -> None:
-        for chunk in span.chunks():
-            self.write(chunk)
+Content = Iterable[bytes]
+Progress = Callable[[int], object]
 
 
-Writer = Callable[[Output], None]
-
-
-def literal(data: bytes) -> Writer:
-    return lambda output: output.write(data)
-
-
-def write_file(path: Path, writer: Writer, progress: Callable[[int], object]) -> None:
+def write_file(path: Path, content: Content, progress: Progress) -> None:
     """Create ``path`` for its owner alone, and flush it to disk."""
     with open(path, "xb", opener=functools.partial(os.open, mode=0o600)) as file:
-        writer(Output(file, progress))
+        for chunk in content:
+            progress(file.write(chunk))
         file.flush()
         os.fsync(file.fileno())

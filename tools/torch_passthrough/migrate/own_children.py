@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Collection
 from pathlib import Path
 
-from torch_passthrough.migrate.base import MAX_HEADER_BYTES
+from .base import MAX_HEADER_BYTES
 
 
 _OLD = "_orig_mod."

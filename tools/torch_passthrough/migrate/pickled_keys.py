@@ -1,20 +1,13 @@
 """Which strings in a pickled checkpoint are names, and what they become."""
 
+import functools
 import struct
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
 
-from torch_passthrough.migrate.base import (
-    BadFile,
-    check_merges,
-    has_segment,
-    MAX_NESTING,
-    merging,
-    show,
-    Trail,
-)
-from torch_passthrough.migrate.pickles import encode, fingerprint, Node, Pickle
-from torch_passthrough.migrate.rules import Rename, Rule
+from .base import BadFile, check_merges, has_segment, MAX_NESTING, merging, show, Trail
+from .pickles import encode, fingerprint, Node, Pickle
+from .rules import Rename, Rule
 
 
 _DEEPSPEED_NAMES = ("buffer_names", "shared_params", "sparse_tensor_module_names")
@@ -119,11 +112,8 @@ class PickledKeys:
             names = editable and holds_names(trail)
             is_new = (node, editable, names) not in seen
             # With segments to add, each place has its own rule.
-            if (
-                editable
-                and (node.pairs or names)
-                and (is_new or self._rule.adds_segments)
-            ):
+            is_due = is_new or self._rule.adds_segments
+            if is_due and editable and (node.pairs or names):
                 yield node, trail, names
             if not is_new:
                 continue
@@ -194,10 +184,9 @@ class PickledKeys:
     def convert(self, storage: Callable[[Node], bytes]) -> bytes:
         """The converted pickle. Of two equal entries for a key, loading keeps one."""
         raw: dict[tuple[int, int], bytes] = defaultdict(bytes)
+        contents = functools.partial(fingerprint, storage=storage)
         for node in self._dicts:
-            check_merges(
-                node.entries(), lambda v: fingerprint(v, storage), self._rule.clean
-            )
+            check_merges(node.entries(), contents, self._rule.clean)
         for node, trail in self._metadata.items():
             renamed = [(key, entry) for key, entry in node.pairs if key in self.renames]
             for key, _ in renamed:

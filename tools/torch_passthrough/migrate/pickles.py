@@ -15,13 +15,7 @@ from collections.abc import Callable, Container, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from torch_passthrough.migrate.base import (
-    BadFile,
-    check_size,
-    has_segment,
-    MAX_NESTING,
-    MAX_PICKLE_BYTES,
-)
+from .base import BadFile, check_size, has_segment, MAX_NESTING, MAX_PICKLE_BYTES
 
 
 Matters = Callable[[str], bool]
@@ -30,23 +24,18 @@ _GETATTR = ("builtins.getattr", "__builtin__.getattr")
 
 @dataclass(eq=False, slots=True)
 class Node:
-    kind: str
-    """str, value, global, sequence, dict, object, persistent or summary."""
+    kind: str  # str, value, global, sequence, dict, object, persistent or summary.
     value: Any = None
     start: int = 0
     """With ``end``, the opcode that pushed a str or a value, or last filled a dict."""
     end: int = 0
-    items: Any = ()
-    """A sequence's elements, or what an object is made from."""
+    items: Any = ()  # A sequence's elements, or what an object is made from.
     pairs: Any = ()
     state: "Node | None" = None
-    uses: "list[Node] | None" = None
-    """For a str that the memo repeats, all of its nodes."""
+    uses: "list[Node] | None" = None  # For a str that the memo repeats, all its nodes.
     memo: int | None = None
-    is_set_alone: bool = False
-    """For a key: that SETITEM took it, and not SETITEMS with others."""
-    count: int = 1
-    """How many of a sequence's elements this stands for."""
+    is_set_alone: bool = False  # For a key that SETITEM took, and not SETITEMS.
+    count: int = 1  # How many of a sequence's elements this stands for.
 
     def entries(self) -> "Iterator[tuple[str, Node]]":
         return ((key.value, value) for key, value in self.pairs if key.kind == "str")
@@ -168,9 +157,8 @@ class Pickle:
         for node in values:
             if (node.start, node.end) not in edits:
                 for use in node.uses or [node]:
-                    edits[use.start, use.end] = code = encode(
-                        values.get(use, use.value)
-                    )
+                    code = encode(values.get(use, use.value))
+                    edits[use.start, use.end] = code
                     size += len(code)
                     check_size("converted pickle", size, 2 * MAX_PICKLE_BYTES)
         parts, position = [], 0
@@ -238,10 +226,8 @@ class _Machine:
             elif kind in ("list", "tuple", "set"):
                 stack.append(Node("sequence", kind, items=[]))
             else:
-                value = _CONSTANTS.get(name, argument)
-                stack.append(
-                    Node("str" if kind == "str" else "value", value, start, end)
-                )
+                kind = "str" if kind == "str" else "value"
+                stack.append(Node(kind, _CONSTANTS.get(name, argument), start, end))
         elif name == "DUP":
             stack.append(self._repeat(stack[-1], start, end))
         elif name == "FRAME":
@@ -258,10 +244,8 @@ class _Machine:
         """Pickle fills lists and dicts in runs of 1,000, so little is held at once."""
         if self.matters is None:
             return taken
-        if name in ("APPENDS", "ADDITEMS") and (
-            summary := _summary(taken, self.matters)
-        ):
-            return [summary]
+        if name in ("APPENDS", "ADDITEMS"):
+            return [summary] if (summary := _summary(taken, self.matters)) else taken
         # A key that is a string may be the clean spelling of another, so it stays.
         if name == "SETITEMS" and all(key.kind != "str" for key in taken[::2]):
             if summary := _summary(taken, self.matters):

@@ -11,8 +11,8 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from torch_passthrough.errors import PassthroughError
-from torch_passthrough.files import copy_access, locked, replacing, short_name
+from ..errors import PassthroughError
+from ..files import copy_access, locked, replacing, short_name
 
 
 def taking_turns(path: Path) -> contextlib.AbstractContextManager[bool]:
@@ -47,12 +47,9 @@ def keep_access(path: Path, new: Path) -> None:
     """Give ``new`` the rights of ``path``. Refuse if someone could not read it then."""
     copy_access(path, new)
     before, after = path.stat(), new.stat()
-    lost_owner, lost_group = (
-        after.st_uid != before.st_uid,
-        after.st_gid != before.st_gid,
-    )
-    is_read_by_group = bool(before.st_mode & stat.S_IRGRP)
-    locks_out = lost_group if is_read_by_group else lost_owner
+    lost_owner = after.st_uid != before.st_uid
+    lost_group = after.st_gid != before.st_gid
+    locks_out = lost_group if before.st_mode & stat.S_IRGRP else lost_owner
     if locks_out and not before.st_mode & stat.S_IROTH:
         raise PassthroughError(
             f"{path}: you may not give a new file its owner and group, who could then "

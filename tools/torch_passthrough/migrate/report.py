@@ -3,8 +3,8 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from torch_passthrough.migrate.base import Checkpoint, show
-from torch_passthrough.migrate.survey import Survey
+from .base import Checkpoint, show
+from .survey import Survey
 
 
 _MOST = 20

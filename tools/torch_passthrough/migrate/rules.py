@@ -3,18 +3,23 @@
 import re
 from collections.abc import Callable, Collection, Sequence
 
-from torch_passthrough.keys import from_patch
-from torch_passthrough.migrate.base import Checkpoint, clean, has_segment, Trail
-from torch_passthrough.migrate.own_children import own_children
+from ..keys import from_patch
+from .base import Checkpoint, clean, has_segment, Trail
+from .own_children import own_children
 
 
 Rename = Callable[[str], str]
+NAME = re.compile(r"\w+(\.\w+)+")
 
 # The dot may be escaped, or in a pattern like `_orig_mod.*` be a wildcard.
 _SEGMENT_IN_PATTERN = re.compile(
     r"""(?<![\w/\\-])_orig_mod(?: (?:\\?\.|\[\.\])(?![*+?{]) | (?=\.[*+]) )
     | (?:\\?\.|\[\.\])_orig_mod(?=$|[$|)])""",
     re.VERBOSE,
+)
+_DDP = (
+    "{!r} becomes {!r}. If `module.` is from DDP, the converted file does not load "
+    "into the model without DDP, as this one does on patched torch"
 )
 
 
@@ -55,7 +60,7 @@ class Rule:
 
     def may_change(self, text: str) -> bool:
         """Other strings take no memory of their own while a pickle is read."""
-        return "_orig_mod" in text
+        return "_orig_mod" in text or bool(self.adds_segments and NAME.fullmatch(text))
 
     def has_place(self, place: Trail) -> bool:
         """Whether this place has a spelling of its own."""
@@ -82,18 +87,11 @@ class Rule:
 
     def parts(self, parts: Sequence[str]) -> list[str]:
         """For the keys of nested dicts, which DCP joins into one name."""
-        prefixes = ("".join(f"{p}." for p in parts[:i]) for i in range(len(parts)))
-        return [
-            clean(
-                part,
-                {
-                    own.removeprefix(prefix)
-                    for own in self.own
-                    if own.startswith(prefix)
-                },
-            )
-            for prefix, part in zip(prefixes, parts)
-        ]
+        result, own = [], self.own
+        for part in parts:
+            result.append(clean(part, own))
+            own = {name[len(part) + 1 :] for name in own if name.startswith(f"{part}.")}
+        return result
 
     def review(self, found: Checkpoint) -> None:
         """Add notices to a file that was read under this rule, or refuse it."""
@@ -109,10 +107,5 @@ class Rule:
         for keys in found.old_keys_by_place():
             for key, bare in zip(keys, without_ddp(keys, lambda prefix: True)):
                 if key != bare:
-                    found.notices = [
-                        *found.notices,
-                        f"{key!r} becomes {clean(key)!r}. If `module.` is from DDP, "
-                        "the converted file does not load into the model without DDP, "
-                        "as this one does on patched torch",
-                    ]
+                    found.notices = [*found.notices, _DDP.format(key, clean(key))]
                     return

@@ -9,22 +9,12 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from torch_passthrough.errors import PassthroughError
-from torch_passthrough.files import STAGED_SUFFIX
-from torch_passthrough.migrate.base import (
-    BadFile,
-    Checkpoint,
-    has_segment,
-    reading,
-    Shard,
-)
-from torch_passthrough.migrate.formats import (
-    has_our_name,
-    may_hold_old_names,
-    recognise,
-)
-from torch_passthrough.migrate.json_files import Index, OtherText
-from torch_passthrough.migrate.rules import Rule
+from ..errors import PassthroughError
+from ..files import STAGED_SUFFIX
+from .base import BadFile, Checkpoint, has_segment, reading, Shard
+from .formats import has_our_name, may_hold_old_names, recognise
+from .json_files import Index, OtherText
+from .rules import Rule
 
 
 # Version control, package managers and a hub's cache keep their own files here.
@@ -76,16 +66,13 @@ class Survey:
         self.folders: list[Path] = []
         self.links: dict[Path, Path | None] = {}
         """Links that stay links, with their targets. None is broken."""
-        self.files: dict[Path, bool] = {}
-        """Every file, and whether it is searched for keys."""
+        self.files: dict[Path, bool] = {}  # Whether each is searched for keys.
         self.special: list[Path] = []
         self.excluded: list[Path] = []
-        self.unreadable: list[Path] = []
-        """What is not searched, and what a copy cannot have either."""
+        self.unreadable: list[Path] = []  # Not searched, and left out of a copy.
         self.uninspected: list[Path] = []
         self.named_with_segment: list[Path] = []
-        self.vanished: list[Path] = []
-        """Checkpoints that a running job removed."""
+        self.vanished: list[Path] = []  # Checkpoints that a running job removed.
         self.inspected = 0
         self._has_metadata = functools.cache(lambda f: any(f.glob("*.metadata")))
         self._links_to: dict[Path, list[Path]] = defaultdict(list)
@@ -158,10 +145,8 @@ class Survey:
             target = path.resolve()
             inside = target.is_relative_to(self._real_root)
             if self.owns(target) or (inside and not searched):
-                target = self.links[path] = self.root / target.relative_to(
-                    self._real_root
-                )
-                self._links_to[target] += [path] * searched
+                self.links[path] = own = self.root / target.relative_to(self._real_root)
+                self._links_to[own] += [path] * searched
                 return
             if path.is_dir() and self._is_excluded(path):
                 self.links[path] = target
@@ -219,9 +204,7 @@ class Survey:
     def shard_sets(self, index: Index) -> list[list[Path]]:
         """The index's shards, beside each name that it has. In a cache, it has many."""
         names = list(self._links_to.get(index.path, []))
-        if not (
-            in_hub_cache(index.path.resolve()) and index.path.parent.name == "blobs"
-        ):
+        if index.path.parent.name != "blobs" or not in_hub_cache(index.path.resolve()):
             names.append(index.path)
         sets = []
         for folder in (name.parent for name in names):
@@ -233,9 +216,8 @@ class Survey:
             ):
                 continue
             if missing:
-                raise PassthroughError(
-                    f"{index.path}: the shard {missing[0]} is missing"
-                )
+                with reading(index.path):
+                    raise BadFile(f"the shard {missing[0]} is missing")
             sets.append(shards)
         return sets
 
@@ -245,13 +227,9 @@ class Survey:
             if not isinstance(shard, Shard):
                 raise BadFile(f"the shard {path} holds no weights")
             stored = self.links.get(path) or path
-            if (
-                shard.old_keys
-                and not self.files.get(stored)
-                and self.root != index.path
-            ):
-                where = (
-                    "excluded" if self._is_excluded(stored) else f"outside {self.root}"
-                )
-                raise BadFile(f"the shard {path} is {where}")
+            is_converted = self.files.get(stored) or self.root == index.path
+            if shard.old_keys and not is_converted:
+                if self._is_excluded(stored):
+                    raise BadFile(f"the shard {path} is excluded")
+                raise BadFile(f"the shard {path} is outside {self.root}")
         return shard

@@ -2,21 +2,16 @@
 
 import abc
 import functools
+import itertools
 import mmap
 from pathlib import Path
 
-from torch_passthrough.migrate.archive import read_records, Record, write_records
-from torch_passthrough.migrate.base import (
-    BadFile,
-    MAX_PICKLE_BYTES,
-    Shard,
-    Trail,
-    truncated,
-)
-from torch_passthrough.migrate.output import Output, Span, Writer
-from torch_passthrough.migrate.pickled_keys import PickledKeys
-from torch_passthrough.migrate.pickles import fingerprint, Node, Pickle
-from torch_passthrough.migrate.rules import Rule
+from .archive import read_records, Record, write_records
+from .base import BadFile, MAX_PICKLE_BYTES, Shard, Trail, truncated
+from .output import Content, Span
+from .pickled_keys import PickledKeys
+from .pickles import fingerprint, Node, Pickle
+from .rules import Rule
 
 
 LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
@@ -38,8 +33,7 @@ _ELEMENT_SIZES = {
 
 
 class _TorchFile(Shard):
-    @abc.abstractmethod
-    def _pickled(self) -> PickledKeys: ...
+    _keys: PickledKeys
 
     @abc.abstractmethod
     def _storage(self, key: str) -> Span | None: ...
@@ -49,17 +43,17 @@ class _TorchFile(Shard):
         return span.digest() if (span := self._storage(key)) else ascii(key).encode()
 
     def _scan(self) -> None:
-        keys = self._pickled()
+        keys = self._keys
         self.old_keys, self.places, self.left = keys.old_keys, keys.places, keys.left
         if keys.has_module and not keys.old_keys:
             self.note = _MODULE_NOTE
 
     def old_keys_by_place(self) -> list[list[str]]:
-        return list(self._pickled().by_place.values()) if self.old_keys else []
+        return list(self._keys.by_place.values()) if self.old_keys else []
 
     @functools.cached_property
     def _entries(self) -> dict[str, Node]:
-        return dict(self._pickled().pickle.root.entries())
+        return dict(self._keys.pickle.root.entries())
 
     def keys(self) -> list[str]:
         return list(self._entries)
@@ -73,7 +67,6 @@ class ZipFile(_TorchFile):
         self.path, self.old_keys, self._rule, self._trail = span.path, [], rule, trail
         self._listing = read_records(span)
         self._records = {r.name.partition("/")[2]: r for r in self._listing}
-        self._keys: PickledKeys | None = None
         if "data.pkl" not in self._records:
             raise BadFile("it is a zip archive, but has no data.pkl")
         if "constants.pkl" in self._records:
@@ -83,13 +76,10 @@ class ZipFile(_TorchFile):
         if rule.adds_segments or b"_orig_mod" in data or b"OptimizedModule" in data:
             self._scan()
 
-    def _pickled(self) -> PickledKeys:
-        if self._keys is None:
-            pickle = Pickle.parse(
-                self._records["data.pkl"].read(), self._rule.may_change
-            )
-            self._keys = PickledKeys.of(pickle, self._rule, self._trail)
-        return self._keys
+    @functools.cached_property
+    def _keys(self) -> PickledKeys:  # type: ignore[override]
+        pickle = Pickle.parse(self._records["data.pkl"].read(), self._rule.may_change)
+        return PickledKeys.of(pickle, self._rule, self._trail)
 
     def _storage(self, key: str) -> Span | None:
         record = self._records.get(f"data/{key}")
@@ -105,12 +95,11 @@ class ZipFile(_TorchFile):
             raise BadFile(f"its storage alignment, {text[:20]!r}, is not supported")
         return int(text)
 
-    def convert(self) -> dict[Path, Writer]:
+    def convert(self) -> dict[Path, Content]:
         old = self._records["data.pkl"]
-        new = Record.of(old.name, self._pickled().convert(self._digest))
+        new = Record.of(old.name, self._keys.convert(self._digest))
         records = [new if record is old else record for record in self._listing]
-        alignment = self._alignment()
-        return {self.path: lambda output: write_records(output, records, alignment)}
+        return {self.path: write_records(records, self._alignment())}
 
 
 class LegacyFile(_TorchFile):
@@ -129,17 +118,14 @@ class LegacyFile(_TorchFile):
             except BadFile:
                 if view.tell() < MAX_PICKLE_BYTES:
                     raise
-                raise BadFile(
-                    f"its pickle is over the limit of {length:,} bytes"
-                ) from None
+                why = f"its pickle is over the limit of {length:,} bytes"
+                raise BadFile(why) from None
             position = view.tell()
         self._head = b"".join(pickle.data for pickle in head)
         end = len(self._head) + len(main.data)
         self._tail = Span(path, end, size - end)
         self._keys = PickledKeys.of(main, rule)
-        sizes = dict(
-            _storage_size(node) for node in main.persistent if _is_storage(node)
-        )
+        sizes = dict(map(_storage_size, filter(_is_storage, main.persistent)))
         self._storages: dict[str, Span] = {}
         for key in (str(node.value) for node in order.root.items):
             if key not in sizes:
@@ -156,20 +142,12 @@ class LegacyFile(_TorchFile):
                 "as a second torch.save, are not inspected and are left as they are"
             )
 
-    def _pickled(self) -> PickledKeys:
-        return self._keys
-
     def _storage(self, key: str) -> Span | None:
         return self._storages.get(key)
 
-    def convert(self) -> dict[Path, Writer]:
+    def convert(self) -> dict[Path, Content]:
         data = self._head + self._keys.convert(self._digest)
-
-        def write(output: Output) -> None:
-            output.write(data)
-            output.copy(self._tail)
-
-        return {self.path: write}
+        return {self.path: itertools.chain([data], self._tail.chunks())}
 
 
 def _is_storage(node: Node) -> bool:

@@ -8,9 +8,9 @@ import shlex
 from collections.abc import Iterator
 from pathlib import Path
 
-from torch_passthrough import __version__
-from torch_passthrough.errors import PassthroughError
-from torch_passthrough.files import (
+from .. import __version__
+from ..errors import PassthroughError
+from ..files import (
     copy_access,
     discard_leftovers,
     locked,
@@ -18,14 +18,21 @@ from torch_passthrough.files import (
     replacing,
     sync_folder,
 )
-from torch_passthrough.patching.patch import data_root, Patch
-from torch_passthrough.patching.record import digest, Entry, RECORD, Record
-from torch_passthrough.patching.switch import Switch, VARIABLE
-from torch_passthrough.patching.tree import imported_root, installed_root, State, Tree
+from .patch import data_root, Patch
+from .record import digest, Entry, RECORD, Record
+from .switch import Switch, VARIABLE
+from .tree import imported_root, installed_root, State, Tree
 
 
-Step = tuple[Path, bytes | None]
-"""A file and its next content. None removes it."""
+Step = tuple[Path, bytes | None]  # A file and its next content. None removes it.
+_WAYS_OUT = {
+    **dict.fromkeys(
+        (errno.EACCES, errno.EPERM, errno.EROFS),
+        "Ask the install's owner, or use `torch-passthrough run -- COMMAND`.",
+    ),
+    **dict.fromkeys((errno.ENOSPC, errno.EDQUOT), "Free some disk space."),
+    errno.EFBIG: "Raise the limit on file sizes (ulimit -f).",
+}
 
 
 def _drop_bytecode(path: Path) -> None:
@@ -106,17 +113,7 @@ def _commit(steps: list[Step]) -> None:
             _take([(p, old) for p, old in undo if read_if_present(p) != old])
         except OSError:
             outcome = "Torch is half-patched until `apply` or `revert` succeeds."
-        if error.errno in (errno.EACCES, errno.EPERM, errno.EROFS):
-            way_out = (
-                "Ask the install's owner, or leave it as it is and use "
-                "`torch-passthrough run -- COMMAND`."
-            )
-        elif error.errno in (errno.ENOSPC, errno.EDQUOT):
-            way_out = "Free some disk space and try again."
-        elif error.errno == errno.EFBIG:
-            way_out = "Raise the limit on file sizes (ulimit -f) and try again."
-        else:
-            way_out = "Put that right and try again."
+        way_out = _WAYS_OUT.get(error.errno or 0, "Put that right and try again.")
         raise PassthroughError(
             f"cannot write {path}: {error.strerror or error}. {outcome} {way_out}"
         ) from None

@@ -11,19 +11,13 @@ from pathlib import Path
 
 import platformdirs
 
-from torch_passthrough import __version__, modes
-from torch_passthrough.errors import PassthroughError
-from torch_passthrough.files import (
-    discard,
-    discard_leftovers,
-    locked,
-    read_if_present,
-    replacing,
-)
-from torch_passthrough.patching import own_torch, switch
-from torch_passthrough.patching.patch import Patch
-from torch_passthrough.patching.record import RECORD
-from torch_passthrough.patching.tree import installed_root, OVERLAY_MARKER, State, Tree
+from .. import __version__, modes
+from ..errors import PassthroughError
+from ..files import discard, discard_leftovers, locked, read_if_present, replacing
+from . import own_torch, switch
+from .patch import Patch
+from .record import RECORD
+from .tree import installed_root, OVERLAY_MARKER, State, Tree
 
 
 # These are linked whole. The dynamic loader has to see through the link to find
@@ -148,10 +142,8 @@ def ensure(tree: Tree, files: Mapping[str, bytes | None]) -> Path:
 
 def _with_check(source: bytes) -> bytes:
     """A mix of two versions may fail early, so this goes first. No line moves."""
-    first_import = rb"^(import \w+)(?=\r?$)"
-    checked, found = re.subn(
-        first_import, rb"\1; " + _CHECK, source, count=1, flags=re.M
-    )
+    first_import = re.compile(rb"^(import \w+)(?=\r?$)", re.M)
+    checked, found = first_import.subn(rb"\1; " + _CHECK, source, count=1)
     return checked if found else source + b"\n" + _CHECK + b"\n"
 
 
@@ -186,9 +178,8 @@ def for_installed_torch(
         return None
     tree.warn_if_untested()
     files["torch/_own_torch.py"] = Path(own_torch.__file__).read_bytes()
-    files["torch/__init__.py"] = _with_check(
-        (tree.root / "torch/__init__.py").read_bytes()
-    )
+    start = "torch/__init__.py"
+    files[start] = _with_check((tree.root / start).read_bytes())
     files[own_torch.VERSION_COPY] = read_if_present(tree.root / "torch/version.py")
     return ensure(tree, files)
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from unidiff.errors import UnidiffParseError
 from unidiff.patch import PatchSet
 
-from torch_passthrough.errors import PassthroughError
+from ..errors import PassthroughError
 
 
 SUPPORTED = ((2, 6), (2, 16))
@@ -38,8 +38,7 @@ def split_lines(content: bytes) -> list[str]:
 class Hunk(NamedTuple):  # Importing dataclasses would slow `run`.
     before: tuple[str, ...]
     after: tuple[str, ...]
-    optional: bool = False
-    """It edits code that only some versions of torch have."""
+    optional: bool = False  # It edits code that only some versions of torch have.
 
 
 def parse_hunks(path: Path) -> list[Hunk]:

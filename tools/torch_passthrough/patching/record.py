@@ -6,8 +6,8 @@ import json
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
-from torch_passthrough.errors import PassthroughError
-from torch_passthrough.files import read_if_present
+from ..errors import PassthroughError
+from ..files import read_if_present
 
 
 RECORD = "torch/.torch-passthrough.json"
@@ -19,10 +19,8 @@ def digest(content: bytes) -> str:
 
 
 class Entry(NamedTuple):
-    original: bytes | None
-    """The stock file, or None for a file that the patch adds."""
-    written: list[str]
-    """Digests of what ``apply`` wrote, the newest last."""
+    original: bytes | None  # The stock file, or None for one that the patch adds.
+    written: list[str]  # Digests of what ``apply`` wrote, the newest last.
 
 
 class Record(NamedTuple):

@@ -5,8 +5,8 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
-from torch_passthrough.errors import PassthroughError
-from torch_passthrough.files import read_if_present
+from ..errors import PassthroughError
+from ..files import read_if_present
 
 
 VARIABLE = "TORCH_COMPILE_CLEAN_KEYS"
@@ -36,8 +36,7 @@ def with_default(source: bytes, mode: str) -> bytes:
 
 
 class Switch(NamedTuple):
-    values: list[str]
-    """The first commits of the upstream series do not have "1"."""
+    values: list[str]  # The first commits of the upstream series do not have "1".
     default: str
 
     @classmethod

@@ -9,17 +9,11 @@ from pathlib import Path
 
 from packaging.version import InvalidVersion, Version
 
-from torch_passthrough.errors import PassthroughError
-from torch_passthrough.files import read_if_present
-from torch_passthrough.patching import own_torch, switch
-from torch_passthrough.patching.patch import (
-    apply_hunks,
-    find,
-    Patch,
-    split_lines,
-    SUPPORTED,
-)
-from torch_passthrough.patching.record import digest, RECORD, Record
+from ..errors import PassthroughError
+from ..files import read_if_present
+from . import own_torch, switch
+from .patch import apply_hunks, find, Patch, split_lines, SUPPORTED
+from .record import digest, RECORD, Record
 
 
 OVERLAY_MARKER = own_torch.MARKER
@@ -66,11 +60,9 @@ def root_for(program: str) -> Path:
     if prefix.resolve() != Path(sys.prefix).resolve():
         # A Python is taken at its word. For another program, use the one beside it.
         is_python = re.fullmatch(r"python[\d.]*t?(\.exe)?", Path(program).name)
-        is_environment = any(
-            (prefix / n).exists() for n in ("pyvenv.cfg", "conda-meta")
-        )
+        marks = (prefix / "pyvenv.cfg", prefix / "conda-meta")
         python = shutil.which(program if is_python else str(folder / "python"))
-        if python and (is_python or is_environment):
+        if python and (is_python or any(map(Path.exists, marks))):
             import subprocess
 
             answer = subprocess.run([python, own_torch.__file__], capture_output=True)
@@ -92,10 +84,8 @@ class Tree:
             )
         self.entries = self.record.files if self.record else {}
         self.version = self._read_version()
-        self.current = {
-            name: read_if_present(self.root / name)
-            for name in [*patch.names, *self.entries]
-        }
+        names = [*patch.names, *self.entries]
+        self.current = {name: read_if_present(self.root / name) for name in names}
         self.ours = [
             name
             for name, entry in self.entries.items()

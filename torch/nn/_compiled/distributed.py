@@ -132,9 +132,7 @@ def fits_as_2_3(flat_2_3: set[str], flat: set[str], saved: set[str]) -> bool:
     return not set(map(strip, flat_2_3 - flat)).isdisjoint(map(strip, map(str, saved)))
 
 
-def reads_either_spelling(
-    create_plan: Callable[..., Any],
-) -> Callable[..., Any]:
+def reads_either_spelling(create_plan: Callable[..., Any]) -> Callable[..., Any]:
     """Make a load plan read each key in the spelling that it was saved in."""
 
     @functools.wraps(create_plan)
