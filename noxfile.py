@@ -28,17 +28,15 @@ def fit(session: nox.Session) -> None:
 @nox.session
 @nox.parametrize(("python", "torch"), RUN, ids=[torch for _, torch in RUN])
 def tests(session: nox.Session, torch: str) -> None:
-    """Run everything but the ecosystem tests."""
-    session.install(f"torch=={torch}.*", "-e", ".[test]", "pip")
-    folders = session.posargs or [
-        "test/dynamo",
-        "test/distributed",
-        "test/stock",
-        "test/tools",
-    ]
-    # Every wrapper with every placement, and a kill at every step of `apply`.
+    """Run the slow tests too. The libraries are tested with CI's torch."""
+    extras = "test,ecosystem" if torch == "2.13" else "test"
+    session.install(f"torch=={torch}.*", "-e", f".[{extras}]", "pip")
+    if torch == "2.13":
+        session.install("--no-deps", "timm>=1,<2")
     env = {"PYTORCH_TEST_WITH_SLOW": "1"}
-    session.run("pytest", "-q", "-n", "2", "--dist", "loadfile", *folders, env=env)
+    session.run(
+        "pytest", "-q", "-n", "2", "--dist", "loadfile", *session.posargs, env=env
+    )
 
 
 @nox.session(python="3.11")

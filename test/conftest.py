@@ -21,6 +21,9 @@ NEEDS_TORCH = {
     "test_export_child_strict_False": "2.8",
     "test_export_root_strict_False": "2.8",
     "test_export_leaves_no_fake_tensor_behind": "2.8",
+    "test_input_of_a_traced_function_use_compile": "2.7",
+    "test_input_of_a_traced_function_use_export": "2.7",
+    "test_functional_call_in_a_full_graph": "2.7",
     "test_aot_compiled_wrapper_is_traced": "2.10",
     "test_hook_changes_nothing_but_the_call_use_vmap": "2.13",
     # On the CPU, its eager twin fails in the backward pass.
@@ -70,6 +73,8 @@ def pytest_collection_modifyitems(items):
     import torch
 
     for item in items:
+        if item.get_closest_marker("slow") and not os.getenv("PYTORCH_TEST_WITH_SLOW"):
+            item.add_marker(pytest.mark.skip("slow: nox -s tests runs it"))
         if torch.__version__ < (version := NEEDS_TORCH.get(item.name, "0")):
             item.add_marker(pytest.mark.skip(f"needs torch {version}"))
 

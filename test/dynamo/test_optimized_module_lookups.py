@@ -214,7 +214,7 @@ class TestUsesOfTheDict(CompiledTestCase):
                 pytree.tree_map(lambda t: t * 2, plain),
             )
 
-    @parametrize("use", ["compile", "export", "grad"])
+    @parametrize("use", ["compile", "graph_break", "export", "grad"])
     def test_input_of_a_traced_function(self, use):
         class Total(nn.Module):
             def forward(self, state):
@@ -225,8 +225,8 @@ class TestUsesOfTheDict(CompiledTestCase):
             expected = Total()(state)
             if use == "grad":
                 _, actual = torch.func.grad_and_value(Total())(state)
-            elif use == "compile":
-                actual = compiled(Total(), fullgraph=True)(state)
+            elif use != "export":
+                actual = compiled(Total(), fullgraph=use == "compile")(state)
             else:
                 program = torch.export.export(Total(), (state,), strict=False)
                 torch.export.save(program, io.BytesIO())

@@ -32,7 +32,7 @@ def test_save_pretrained(layout, tied, shard_size, tmp_path):
     assert same(stock().run(pretrained_logits, tmp_path), model)
 
 
-@pytest.mark.parametrize("make", [llama, lora])
+@pytest.mark.parametrize("make", [pytest.param(llama, marks=pytest.mark.slow), lora])
 def test_trainer_resume(layout, make, tmp_path):
     with runs_compiled():
         expected = train(make(1, layout), tmp_path / "first")

@@ -209,6 +209,9 @@ def trainer_losses(seed, layout, steps, folder):
     return losses[-1:] if resume else losses
 
 
+@pytest.mark.parametrize(
+    "layout", [pytest.param("root", marks=pytest.mark.slow), "blocks"]
+)
 @pytest.mark.parametrize("run", [lightning_losses, trainer_losses])
 def test_way_back(run, layout, tmp_path):
     (whole := tmp_path / "whole").mkdir()

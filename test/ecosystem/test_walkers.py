@@ -32,7 +32,11 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.testing import assert_close
 
 
-@pytest.fixture(params=["root", "blocks", "leaf"])
+# Tracing a whole model takes several times as long as tracing its parts.
+LAYOUTS = [pytest.param("root", marks=pytest.mark.slow), "blocks", "leaf"]
+
+
+@pytest.fixture(params=LAYOUTS)
 def layout(request):
     return request.param
 
@@ -57,7 +61,7 @@ def trained(model, folder):
     return groups(model, runner.optimizer), losses
 
 
-@pytest.mark.parametrize("layout", ["root", "blocks", "leaf", "regions"])
+@pytest.mark.parametrize("layout", [*LAYOUTS, "regions"])
 @pytest.mark.parametrize("make", [llama, lora])
 def test_trainer_has_the_twins_groups_and_losses(make, layout, tmp_path):
     with runs_compiled():
@@ -145,7 +149,7 @@ def test_load_checkpoint_with_a_device_map(layout, tmp_path):
     assert_is_compiled_twin(model, llama(0))
 
 
-@pytest.mark.parametrize("to", ["cpu", "disk"])
+@pytest.mark.parametrize("to", ["cpu", pytest.param("disk", marks=pytest.mark.slow)])
 def test_offload(layout, to, tmp_path):
     model = llama(0, layout)
     if to == "cpu":
@@ -156,6 +160,7 @@ def test_offload(layout, to, tmp_path):
     assert_is_compiled_twin(model, llama(0))
 
 
+@pytest.mark.parametrize("layout", ["root", "blocks", "leaf"])
 @pytest.mark.parametrize("in_ddp", [False, True])
 def test_unwrap_model(layout, in_ddp, request):
     accelerator, model = accelerate.Accelerator(cpu=True), llama(0, layout)

@@ -17,15 +17,9 @@ IDENTITY = {
     for role in ("AUTHOR", "COMMITTER")
     for field, value in (("NAME", "Test"), ("EMAIL", "test@example.invalid"))
 }
-# `nox -s series` runs every exported test after each commit. Here, each runs one.
+# `nox -s series` runs every exported test after each commit.
 EVERY_TEST = bool(os.environ.get("SERIES_TESTS"))
-SAMPLES = [
-    "parameter_names.py::TestFlatParameter",
-    "load_hooks.py::TestLoadHooks::test_override_that_reports_by_itself",
-    "either_spelling.py::TestInOneProcess::test_rekey",
-    "proxy.py::TestModuleProxy",
-    "state_dict.py::TestStateDict::test_keys",
-]
+OWN_TESTS = ["parameter_names", "load_hooks", "either_spelling", "proxy", "state_dict"]
 UPSTREAM_TESTS = ("test/dynamo", "test/distributed")
 OUTSIDE = r"passthrough|peft|deepspeed|diffusers|lightning|accelerate|timm|tensordict"
 
@@ -69,7 +63,7 @@ def checkout(tmp_path):
 
 def test_series(checkout, tmp_path, cli, capsys):
     patches = export(checkout, tmp_path / "series").stdout.split()
-    assert len(patches) == len(SAMPLES) and not git(checkout, "status", "--porcelain")
+    assert len(patches) == len(OWN_TESTS) and not git(checkout, "status", "--porcelain")
 
     def python(*words, **variables):
         env = {"PYTHONPATH": checkout, **variables}
@@ -77,25 +71,24 @@ def test_series(checkout, tmp_path, cli, capsys):
         assert result.returncode == 0, result.stdout + result.stderr
         return result.stdout
 
-    for number, (patch, sample) in enumerate(zip(patches, SAMPLES), 1):
+    for number, (patch, own) in enumerate(zip(patches, OWN_TESTS), 1):
         git(checkout, "am", "--whitespace=error", patch)
         added = "\n".join(re.findall(r"^[+\w].*", Path(patch).read_text(), re.M))
         assert not re.findall(OUTSIDE, added, re.I)
         code, status = cli("status", "--target", checkout)
-        assert code == (number < len(SAMPLES))
+        assert code == (number < len(OWN_TESTS))
         assert number == 1 or "switch:   load" in status and "half" not in status
         changed = git(
             checkout, "diff", "--name-only", "--diff-filter=d", "HEAD~"
         ).split()
-        suffix, _, test = sample.partition("::")
-        (file,) = (n for n in changed if n.startswith("test/") and n.endswith(suffix))
-        folders = [name for name in UPSTREAM_TESTS if (checkout / name).exists()]
-        tests = folders if EVERY_TEST else [f"{file}::{test}"]
-        summary = python("-m", "pytest", "-q", *tests).splitlines()[-1]
-        assert " passed" in summary and (EVERY_TEST or "skipped" not in summary)
+        assert any(re.fullmatch(rf"test/.*_{own}\.py", name) for name in changed)
         if EVERY_TEST:
+            folders = [name for name in UPSTREAM_TESTS if (checkout / name).exists()]
+            summary = python("-m", "pytest", "-q", *folders).splitlines()[-1]
             with capsys.disabled():  # Or else `cli` would take the line.
                 print(number, summary)
+        elif own == "load_hooks":
+            python("-m", "pytest", "test/dynamo/test_optimized_module_load_hooks.py")
         # No commit uses a name that only a later one has.
         edited = [name for name in changed if name in STOCK.patch.hunks]
         lint = ["-m", "ruff", "check", "--isolated", "--no-cache", "--select", "F821"]

@@ -11,12 +11,14 @@ from pathlib import Path
 import pytest
 from tool_helpers import REPO, snapshot, STOCK
 
-from torch.testing._internal.common_utils import TEST_WITH_SLOW
-
 
 # nox sets uv's variables, which would make it install into the tests' own environment.
 HIDDEN = ("PYTHONPATH", "UV_PROJECT_ENVIRONMENT", "UV_PYTHON")
 ENV = {name: value for name, value in os.environ.items() if name not in HIDDEN}
+
+
+def slow(value):
+    return pytest.param(value, marks=pytest.mark.slow)
 
 
 def call(*words, **options):
@@ -59,8 +61,8 @@ def sources(tmp_path_factory):
     }
 
 
-@pytest.mark.parametrize("installer", ["pip", "uv"])
-@pytest.mark.parametrize("source", ["wheel", "sdist", "git", "editable"])
+@pytest.mark.parametrize("installer", ["pip", slow("uv")])
+@pytest.mark.parametrize("source", ["wheel", slow("sdist"), "git", slow("editable")])
 def test_works_outside_the_checkout(sources, site, tmp_path, installer, source):
     python, packages = new_environment(tmp_path / "venv")
     install(installer, python, "install", *sources[source])
@@ -76,7 +78,7 @@ def test_works_outside_the_checkout(sources, site, tmp_path, installer, source):
     assert "0 of 0" in call(command, "migrate", "--check", site, cwd=tmp_path)
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"] if TEST_WITH_SLOW else ["wheel"])
+@pytest.mark.parametrize("source", ["wheel", slow("git")])
 def test_example_runs_outside_the_checkout(sources, tmp_path, source):
     python, packages = new_environment(tmp_path / "venv")
     install("uv", python, "install", *sources[source])

@@ -58,6 +58,7 @@ class ModuleProxy(StandIn, Module):
     _first: Any = None
     __dict__ = property(attrgetter("_orig_mod.__dict__"))
     forward: Any = Forward()
+    torchdynamo_force_dynamic = True  # Or else export would trace the wrapper itself.
 
     def __init__(self) -> None:
         """Module.__init__ would empty the module."""
