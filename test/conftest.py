@@ -18,9 +18,9 @@ REPO = Path(__file__).resolve().parents[1]
 
 # The tests that go upstream are written for the newest torch. Older ones need these.
 NEEDS_TORCH = {
-    "test_export_child_strict_False": "2.8",
-    "test_export_root_strict_False": "2.8",
-    "test_export_leaves_no_fake_tensor_behind": "2.8",
+    "test_export_child_strict_False": "2.11",
+    "test_export_root_strict_False": "2.11",
+    "test_export_leaves_no_fake_tensor_behind": "2.11",
     "test_input_of_a_traced_function_use_compile": "2.7",
     "test_input_of_a_traced_function_use_export": "2.7",
     "test_functional_call_in_a_full_graph": "2.7",

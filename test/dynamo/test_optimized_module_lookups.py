@@ -219,7 +219,8 @@ class TestUsesOfTheDict(CompiledTestCase):
         class Total(nn.Module):
             def forward(self, state):
                 total = sum(value.sum() for _, value in state.items())
-                return total + sum(state[key].sum() for key in state.keys())
+                total += sum(state[key].sum() for key in state.keys())
+                return total + sum(state[key].sum() for key in state)
 
         for state in self.states():
             expected = Total()(state)
@@ -232,6 +233,11 @@ class TestUsesOfTheDict(CompiledTestCase):
                 torch.export.save(program, io.BytesIO())
                 actual = program.module()(OrderedDict(state))
             self.assertEqual(actual, expected)
+
+    def test_traced_function_finds_the_other_spelling(self):
+        total = compiled(lambda s, name: s[name] + 1 if name in s else torch.zeros(2))
+        for state, name in zip(self.states(), (f"{OLD}bias", "bias")):
+            self.assertEqual(total(state, name), state[name] + 1)
 
     def test_functional_call_in_a_full_graph(self):
         layer, x = nn.Linear(2, 2), torch.ones(2)

@@ -102,25 +102,28 @@ class LookupDict(OrderedDict[Any, Any]):
 
     __delitem__ = pop
 
-    def __iter__(self) -> Iterator[Any]:
+    def _note_listing(self) -> None:
         if not torch.compiler.is_compiling():
             self._pairs, self._heirs = {}, {}
             _last_listing.set(self._pairs)
-        return super().__iter__()
+
+    def __iter__(self) -> Iterator[Any]:
+        self._note_listing()
+        return iter(super().keys())
 
     def keys(self) -> Any:
         return super().keys() if torch.compiler.is_compiling() else _Keys(self)
 
     def items(self) -> Any:
-        self.__iter__()  # This lists the keys too.
+        self._note_listing()
         return super().items()
 
     def copy(self) -> Any:
-        clone = LookupDict(super().items(), self.rule)
-        vars(clone).update(vars(self))
-        return clone
+        return LookupDict(super().items(), self.rule)
 
-    __copy__ = copy
+    def __copy__(self) -> Any:
+        vars(clone := self.copy()).update(vars(self))
+        return clone
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         clone = memo[id(self)] = LookupDict(rule=self.rule)
