@@ -203,6 +203,13 @@ class TestUsesOfTheDict(CompiledTestCase):
             clone = pickle.loads(data)
             self.assertEqual((clone, vars(clone)), (state, vars(state)))
 
+    def test_dict_of_the_same_type(self):
+        for state in self.states():
+            expected = [*state, "rule"]
+            self.assertEqual(list(type(state)(**state, rule=1)), expected)
+            self.assertEqual(list(type(state).fromkeys(expected)), expected)
+            self.assertEqual(list(state | {"rule": 1}), expected)
+
     def test_pytree_is_that_of_a_plain_dict(self):
         for state in self.states():
             plain = OrderedDict(state)

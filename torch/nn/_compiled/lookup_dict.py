@@ -20,6 +20,10 @@ def forget_listing() -> None:
         _last_listing.set(None)
 
 
+def _never(*args: Any) -> bool:
+    return False
+
+
 class _Keys(KeysView[Any]):
     _mapping: "LookupDict"
 
@@ -39,14 +43,14 @@ class LookupDict(OrderedDict[Any, Any]):
     __slots__ = ("rule", "clean", "_by_clean_name", "_pairs", "_heirs")
     is_ordered_dict_node = True
 
-    def __init__(self, items: Any = (), rule: Rule = lambda *_: False) -> None:
+    def __init__(self, items: Any = (), rule: Rule = _never, /, **named: Any) -> None:
         self.rule, self.clean = rule, strip
         self._by_clean_name: dict[str, set[str]] = defaultdict(set)
         # A name and the key that it found share a value. If one is deleted, the other
         # may inherit it, as after `if new not in d: d[new] = d[old]`.
         self._pairs: dict[str, str] = {}
         self._heirs: dict[str, str] = {}
-        super().__init__(items)
+        super().__init__(items, **named)
 
     def was_just_listed(self) -> bool:
         """Whoever lists the keys sees their spelling, and may be renaming them."""
@@ -126,7 +130,7 @@ class LookupDict(OrderedDict[Any, Any]):
         return clone
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        clone = memo[id(self)] = LookupDict(rule=self.rule)
+        clone = memo[id(self)] = LookupDict((), self.rule)
         clone.update(deepcopy(list(super().items()), memo))
         vars(clone).update(deepcopy(vars(self), memo))
         return clone

@@ -29,7 +29,7 @@ def note(kind: str) -> None:
 def new_state_dict() -> Any:
     if torch.compiler.is_compiling() or not seen:
         return OrderedDict()
-    return LookupDict(rule=lambda _, name, key: len(name) > len(key))
+    return LookupDict((), lambda _, name, key: len(name) > len(key))
 
 
 def _finds_in_file(file: LookupDict, name: str, key: str) -> bool:
