@@ -154,6 +154,21 @@ class TestHooks(CompiledTestCase):
                     module.register_forward_hook(add_one)
         self.assertEqual(counter.frame_count, 1)
 
+    def test_hooks_of_a_disabled_module_are_not_compiled(self):
+        def hook(module, args):
+            calls.append((type(module), torch.compiler.is_compiling()))
+            return args[0] + 1
+
+        layer, calls = torch.compiler.disable(nn.ReLU()), []
+        layer.register_forward_pre_hook(hook)
+        self.assertEqual(compiled(lambda x: layer(x * 2))(X), X * 2 + 1)
+        self.assertEqual(calls, [(nn.ReLU, False)])
+
+    def test_export_traces_the_hooks_of_the_root(self):
+        (layer := nn.Tanh()).register_forward_hook(add_one)
+        graph, _ = torch._dynamo.export(layer)(X)
+        self.assertEqual(graph(X), layer(X))
+
     def test_traced_code_that_holds_the_module_and_its_wrapper(self):
         wrapper = compiled(layer := nn.Linear(4, 4))
         call = compiled(lambda: layer(X) + wrapper(X), fullgraph=True)

@@ -12,7 +12,7 @@ from typing import Any
 from torch.nn import Module
 from torch.nn.modules import module as module_file
 
-from .proxy_forward import compile_call, Forward
+from .proxy_forward import compile_call, covers_hooks, Forward
 from .proxy_methods import add_methods, rewrap
 from .spelling import SEGMENT
 from .stand_in import StandIn, unwrap
@@ -71,13 +71,16 @@ class ModuleProxy(StandIn, Module):
             object.__setattr__(module, "__dict__", _Attributes(vars(module)))
         # Dynamo reads its settings now, and not at the first call.
         compile_call(self, "forward")
-        if type(module).__call__ is not Module.__call__:
+        is_overridden = type(module).__call__ is not Module.__call__
+        if is_overridden or covers_hooks(self.dynamo_ctx):
             compile_call(self, "__call__")
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """Run the module's hooks around its compiled ``forward``."""
         if self._first is not None:
             return self._first(*args, **kwargs)
+        if covers_hooks(self.dynamo_ctx) and not self._compiled_call_impl:
+            return compile_call(self, "__call__")(*args, **kwargs)
         cls = type(self._orig_mod)
         if not (self._compiled_call_impl or _has_call_hooks(self._orig_mod)):
             if (

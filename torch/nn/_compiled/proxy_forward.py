@@ -26,15 +26,23 @@ class _Compiled(functools.partial[Any]):
         return operator.getitem, ((self.__wrapped__,), 0)
 
 
+def _compiles(dynamo_ctx: Any) -> bool:
+    return getattr(dynamo_ctx, "callback", None) is not None
+
+
+def covers_hooks(dynamo_ctx: Any) -> bool:
+    """To disable or export a module is to do that to its hooks too."""
+    return not _compiles(dynamo_ctx) or dynamo_ctx.export
+
+
 def _compile(dynamo_ctx: Any, module: Any, method: Any) -> Any:
     # Dynamo skips a function of this name, and so starts at the method's own frame.
     def _call_impl(*args: Any, **kwargs: Any) -> Any:
         return method(*args, **kwargs)
 
     dynamo, forward = torch._dynamo, module.forward
-    compiles = getattr(dynamo_ctx, "callback", None) is not None
     is_method = isinstance(forward, types.MethodType)
-    if not (compiles and is_method and dynamo.trace_rules.check(forward)):
+    if not (_compiles(dynamo_ctx) and is_method and dynamo.trace_rules.check(forward)):
         result = _Compiled(dynamo_ctx(_call_impl))
     elif method != forward:
         result = _Compiled(dynamo_ctx(dynamo.external_utils.wrap_inline(module)))
