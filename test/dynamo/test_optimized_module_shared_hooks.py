@@ -169,6 +169,10 @@ class TestHooks(CompiledTestCase):
         graph, _ = torch._dynamo.export(layer)(X)
         self.assertEqual(graph(X), layer(X))
 
+    def test_export_of_a_lazy_module(self):
+        graph, _ = torch._dynamo.export(layer := nn.LazyLinear(2))(X)
+        self.assertEqual(graph(X), layer(X))
+
     def test_traced_code_that_holds_the_module_and_its_wrapper(self):
         wrapper = compiled(layer := nn.Linear(4, 4))
         call = compiled(lambda: layer(X) + wrapper(X), fullgraph=True)

@@ -80,7 +80,8 @@ class ModuleProxy(StandIn, Module):
         if self._first is not None:
             return self._first(*args, **kwargs)
         if covers_hooks(self.dynamo_ctx) and not self._compiled_call_impl:
-            return compile_call(self, "__call__")(*args, **kwargs)
+            if not hasattr(self, "_initialize_hook"):  # Lazy modules start outside.
+                return compile_call(self, "__call__")(*args, **kwargs)
         cls = type(self._orig_mod)
         if not (self._compiled_call_impl or _has_call_hooks(self._orig_mod)):
             if (
