@@ -9,6 +9,7 @@ from tool_helpers import REPO
 def test_paths_in_scripts_and_docs_exist():
     patterns = ("*.py", "*.md", "docs/*.md", "tools/dev/*.py", "tools/benchmarks/*.py")
     files = [path for pattern in patterns for path in REPO.glob(pattern)]
+    files.remove(REPO / "CHANGELOG.md")  # It names what was removed.
     text = "\n".join(path.read_text() for path in files)
     named = set(re.findall(r"\b(?:tools|test|examples)/[\w/]+\.(?:py|toml|txt)", text))
     assert "tools/dev/hunks.py" in named
