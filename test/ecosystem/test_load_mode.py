@@ -81,6 +81,7 @@ def test_code_that_reads_an_old_checkpoint_by_itself(kind, read, tmp_path):
     assert_close(found[0] if isinstance(found, tuple) else found, saved)
 
 
+@pytest.mark.slow
 def test_deepspeed_resumes_a_run_with_frozen_layers(tmp_path):
     stock_ranks().run(deepspeed_run.run, 0, "root", tmp_path)
     args = (deepspeed_run.run, 1, "root", None, tmp_path)

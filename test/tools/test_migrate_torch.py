@@ -246,7 +246,8 @@ def test_code_is_not_run(migrate, tmp_path, options):
 
 
 @both_formats
-def test_whole_module(cli, migrate, tmp_path, options):
+def test_whole_module(cli, migrate, tmp_path, options, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     path = tmp_path / "m.pt"
     stock().run(write_module, path, options)
     before = path.read_bytes()
@@ -255,7 +256,7 @@ def test_whole_module(cli, migrate, tmp_path, options):
     assert path.read_bytes() == before
     stock().run(write_module, path, {**options, "beside": tensors()})
     new = torch.load(migrate(path), weights_only=False)
-    assert list(new) == ["model", "a", "b"]
+    assert list(new) == ["model", "a", "b"] and not list(tmp_path.glob("*.patch"))
     assert isinstance(new["model"].blocks[0], torch._dynamo.OptimizedModule)
     assert_same(output(new["model"]), output(build()))
 

@@ -86,13 +86,14 @@ def test_example_runs_outside_the_checkout(sources, tmp_path, source):
     (packages / "dependencies.pth").write_text(paths)
     example = shutil.copy(REPO / "examples/round_trip.py", tmp_path)
     run = [python.with_name("torch-passthrough"), "run", "--"]
-    if source == "git":  # Without a compiler, the example takes another backend.
+    if source == "wheel":  # Without a compiler, the example takes another backend.
         run = ["env", "CXX=absent", *run]
     text = call(*run, python, example, cwd=tmp_path)
     assert text.count("outputs match") == 5
-    assert ("aot_eager" in text) == (source == "git" or not shutil.which("g++"))
+    assert ("aot_eager" in text) == (source == "wheel" or not shutil.which("g++"))
 
 
+@pytest.mark.slow
 def test_plain_python_keeps_the_fix_after_uninstall(sources, tmp_path):
     python, packages = new_environment(tmp_path / "venv")
 

@@ -58,6 +58,16 @@ class Method:
         return method
 
 
+class _ClassAttribute:
+    """Unlike a property, it has a value on the class too, where torch.load reads."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def __get__(self, wrapper: Any, owner: object = None) -> Any:
+        return getattr(Module if wrapper is None else wrapper._orig_mod, self.name)
+
+
 def _forwarding(name: str, default: Any) -> Method:
     # Hooks and `apply` hand on their module. The others may look names up through the
     # wrapper, or yield it.
@@ -82,6 +92,8 @@ def add_methods(proxy: T) -> T:
         if inspect.isfunction(value) and is_shared and name != "forward":
             setattr(proxy, name, _forwarding(name, value))
     # Each call and each load reads these, and __getattr__ is slow.
-    for name in (*vars(Module()), "_version", "dump_patches", "call_super_init"):
+    for name in vars(Module()):
         setattr(proxy, name, property(attrgetter(f"_orig_mod.{name}")))
+    for name in ("_version", "dump_patches", "call_super_init"):
+        setattr(proxy, name, _ClassAttribute(name))
     return proxy
