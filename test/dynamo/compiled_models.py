@@ -115,6 +115,17 @@ def saved(layout="eager", seed=0):
     return build(layout, seed).state_dict()
 
 
+def old_names(module, prefix=""):
+    """Map the old name of every parameter and buffer to the tensor."""
+    if isinstance(module, torch._dynamo.OptimizedModule):
+        return old_names(module._orig_mod, f"{prefix}_orig_mod.")
+    tensors = {**module._parameters, **module._buffers}
+    names = {prefix + name: t for name, t in tensors.items() if t is not None}
+    for name, child in module._modules.items():
+        names.update(old_names(child, f"{prefix}{name}."))
+    return names
+
+
 def saved_around_ddp(layout):
     """What torch.compile(DDP(model)) saves. DDP only adds a level to it."""
     return compiled(nn.ModuleDict({"module": build(layout)})).state_dict()
@@ -244,6 +255,27 @@ def no_warnings():
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         yield
+
+
+class Recorder:
+    """A backend that keeps the operations of each graph, and counts their runs."""
+
+    def __init__(self):
+        self.graphs = []
+        self.runs = 0
+
+    def __deepcopy__(self, memo):
+        return self
+
+    def __call__(self, graph, inputs):
+        nodes = [node for node in graph.graph.nodes if node.op.startswith("call")]
+        self.graphs.append([getattr(n.target, "__name__", n.target) for n in nodes])
+
+        def run(*args):
+            self.runs += 1
+            return graph(*args)
+
+        return run
 
 
 class CompiledTestCase(TestCase):

@@ -2,7 +2,6 @@
 
 """Compiled and eager models load each other's checkpoints. See Note [Keys of compiled modules]."""
 
-import itertools
 import os
 import sys
 import tempfile
@@ -97,22 +96,6 @@ def check_round_trip(keys, backend="eager", parallel=None, save=save_runs):
     check.assertGreater(counters["stats"]["unique_graphs"], 0)
 
 
-def check_to_plain_and_back(parallel):
-    """Move the weights from each parallel layout to each plain one, and back."""
-    from torch.distributed.checkpoint import state_dict as dsd
-
-    options = dsd.StateDictOptions(full_state_dict=True)
-    for layout, plain_layout in itertools.product(LAYOUTS, LAYOUTS):
-        source, plain = build(0, layout, parallel=parallel), build(1, plain_layout)
-        with torch.compiler.set_stance("force_eager"):
-            train(source)
-        plain.load_state_dict(dsd.get_model_state_dict(source, options=options))
-        assert_close(predict(plain), predict(source))
-        target = build(2, layout, parallel=parallel)
-        dsd.set_model_state_dict(target, plain.state_dict(), options=options)
-        assert_close(predict(target), predict(source))
-
-
 def join_group(store, rank, size):
     if DEVICE == "cuda":
         torch.cuda.set_device(rank)
@@ -167,9 +150,7 @@ class TestOnRanks(MultiProcessTestCase):
         for parallel in ("ddp", "fsdp1", "fsdp2"):
             check_round_trip("clean", "eager", parallel)
             check_round_trip("old", "eager", parallel, partial(off, save_runs))
-            check_to_plain_and_back(parallel)
             load(check_round_trip, "old", "eager", parallel)
-            load(check_to_plain_and_back, parallel)
 
     @needs_inductor
     def test_round_trip_inductor(self):

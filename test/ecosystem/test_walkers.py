@@ -21,7 +21,7 @@ from torchao.quantization import Int8WeightOnlyConfig, quantize_
 
 import torch
 import torch.distributed as dist
-from compiled_models import compiled
+from compiled_models import compiled, Recorder
 from stock_processes import ranks, stock
 from torch import nn
 from torch._export.utils import (
@@ -240,7 +240,17 @@ def test_tensordict(layout):
 
 def test_compile_regions_of_a_model_without_equal_blocks():
     model = accelerate.utils.compile_regions(inner := nn.PReLU(), backend="eager")
-    assert not hasattr(inner, "_orig_mod") and model._orig_mod is inner
+    accelerator = accelerate.Accelerator(cpu=True)
+    assert accelerator.unwrap_model(model, keep_torch_compile=False) is inner
+    assert list(model.state_dict()) == ["weight"]
+
+
+def test_offload_hook_stays_outside_a_full_graph():
+    backend, layer = Recorder(), nn.Linear(2, 2)
+    model = torch.compile(layer, backend=backend, fullgraph=True)
+    model, _ = accelerate.cpu_offload_with_hook(model, "cpu")
+    assert_close(model(torch.ones(2)), layer(torch.ones(2)))
+    assert backend.graphs == [["linear"]]
 
 
 def test_removing_accelerates_hooks_frees_to(tmp_path):

@@ -10,6 +10,7 @@ from unittest import mock
 
 import pytest
 import test_flat_parameter_names
+import test_optimizer_names
 from compiled_runs import (
     batch,
     resume_fsdp1_run,
@@ -21,7 +22,7 @@ from compiled_runs import (
     write_run,
 )
 from compiled_runs import output as parallel_output
-from test_compiled_checkpoint_keys import checkpointed, write_as_2_3, write_model
+from test_resume_old_run import checkpointed, write_as_2_3, write_model
 
 import torch
 import torch.distributed as dist
@@ -44,7 +45,7 @@ from stock_processes import (
     stock_ranks,
     switched_off,
 )
-from test_optimized_module_random_hooks import check_same, outcomes
+from test_load_with_random_hooks import check_same, outcomes
 from torch.distributed.checkpoint.state_dict import (
     get_model_state_dict,
     get_state_dict,
@@ -266,7 +267,8 @@ def add_one(module, args, output):
 def test_whole_model_is_unpickled_on_stock(layout):
     model = build(layout)
     model.blocks[0].register_forward_hook(add_one)
-    model.blocks[1].earlier_forward = model.blocks[1].forward
+    model.blocks[1].fc = layer = compiled(model.blocks[1].fc)
+    layer.forward = layer._orig_mod.forward
     assert stock().run(output, model).equal(output(model))
 
 
@@ -283,14 +285,15 @@ def test_our_dicts_open_on_stock():
         assert stock().run(read_safely, file.getvalue()) == expected
 
 
-def flat_parameter_names():
+def fixes_that_stand_alone():
     test_flat_parameter_names.TestFlatParameter(
         "test_each_weight_keeps_its_name"
     ).debug()
+    test_optimizer_names.TestOptimizerNames("test_name_that_ends_in_another").debug()
 
 
-def test_flat_parameter_names_with_old_keys():
-    switched_off().run(flat_parameter_names)
+def test_fixes_that_stand_alone_with_old_keys():
+    switched_off().run(fixes_that_stand_alone)
 
 
 @pytest.mark.parametrize("commit", RELEASES)

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 from checkpoints import assert_refused, assert_same, tensors
-from test_compiled_checkpoint import resume_run, write_run
+from compiled_runs import resume_run, write_run
 from tool_helpers import snapshot
 
 import torch

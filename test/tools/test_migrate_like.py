@@ -6,9 +6,9 @@ from copy import copy
 
 import pytest
 from checkpoints import assert_same, tensors, write_sharded, write_training_run
+from compiled_runs import resume_run, write_run
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
-from test_compiled_checkpoint import resume_run, write_run
 from test_migrate_dcp import contents, dcp_save, training_state
 from tool_helpers import one_error, snapshot
 

@@ -3,14 +3,16 @@
     python tools/benchmarks/benchmark.py [KEYS]
 
 Run it with an unpatched torch installed. The two sides of a ratio take turns, and
-the ratio is the median over those pairs.
+the ratio is the median over those rounds.
 """
 
 import ast
 import contextlib
 import functools
 import gc
+import importlib
 import io
+import itertools
 import os
 import pickle
 import shutil
@@ -19,6 +21,7 @@ import subprocess
 import sys
 import tempfile
 import timeit
+from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -34,14 +37,23 @@ WRAPPER = "OptimizedModule"
 Job = Callable[[], object]
 
 
-def report(case: str, ours: Job, reference: Job, rounds: int = 60) -> None:
-    ratios, sides = [], [ours, reference]
+def ratios(ours: Job, reference: Job, rounds: int) -> list[float]:
+    """In each round, each side runs once after itself and once after the other."""
+    result = []
     gc.collect()
     for _ in range(rounds + 1):
-        sides.reverse()
-        times = {side: timeit.timeit(side, number=1) for side in sides}
-        ratios.append(times[ours] / times[reference])
-    print(f"{case:62}{statistics.median(ratios[1:]):6.2f}", flush=True)
+        order = (ours, reference, reference, ours)
+        a, b, c, d = (timeit.timeit(job, number=1) for job in order)
+        result.append((a + d) / (b + c))
+    return result[1:]
+
+
+def show(case: str, values: list[float]) -> None:
+    print(f"{case:68}{statistics.median(values):6.2f}", flush=True)
+
+
+def report(case: str, ours: Job, reference: Job, rounds: int = 30) -> None:
+    show(case, ratios(ours, reference, rounds))
 
 
 def layouts() -> dict[str, Any]:
@@ -64,51 +76,74 @@ def layouts() -> dict[str, Any]:
 
 
 @functools.cache
-def stock_class(cls: type) -> type:
-    """A subclass that saves and loads with the unpatched methods."""
+def stock_module_class() -> Any:
+    """``nn.Module``, from the unpatched file."""
     file = installed_root() / "torch/nn/modules/module.py"
     stock: dict[str, Any] = {"__name__": "stock", "__package__": "torch.nn.modules"}
     exec(compile(file.read_bytes(), file, "exec"), stock)
-    members = vars(stock["Module"]).items()
-    return type(
-        cls.__name__,
-        (cls,),
-        {n: m for n, m in members if n.endswith(("state_dict", "extra_state"))},
-    )
+    return stock["Module"]
 
 
-def as_on_stock(module: Any) -> Any:
-    """The same tensors, where a wrapper is only a parent of its module."""
-    from torch import nn
+@functools.cache
+def with_methods(cls: type, base: type) -> type:
+    """A subclass that saves and loads with the methods of ``base``."""
+    members = vars(base).items()
+    methods = {n: m for n, m in members if n.endswith(("state_dict", "extra_state"))}
+    return type(cls.__name__, (cls,), methods)
 
+
+def rebuilt(module: Any, is_stock: bool) -> Any:
+    """The same tensors in new modules. On stock, a wrapper is only a parent.
+
+    Both sides of a ratio are built this way, since that alone moves a time.
+    """
+    import torch
+
+    if hasattr(module, "_orig_mod") and not is_stock:
+        return torch.compile(rebuilt(module._orig_mod, is_stock), backend="eager")
     if hasattr(module, "_orig_mod"):
-        module = nn.ModuleDict({"_orig_mod": module._orig_mod})
-    twin: Any = object.__new__(stock_class(module.__class__))
-    children = {name: as_on_stock(child) for name, child in module._modules.items()}
+        module = torch.nn.ModuleDict({"_orig_mod": module._orig_mod})
+    base = stock_module_class() if is_stock else torch.nn.Module
+    twin: Any = object.__new__(with_methods(module.__class__, base))
+    children = {name: rebuilt(m, is_stock) for name, m in module._modules.items()}
     vars(twin).update(vars(module), _modules=children)
     return twin
 
 
+def as_on_stock(module: Any) -> Any:
+    return rebuilt(module, is_stock=True)
+
+
 def loads(mode: str) -> None:
-    models = layouts()
-    saved = {name: as_on_stock(m).state_dict() for name, m in layouts().items()}
-    for name, model in models.items():
+    """Where a model lies in memory moves a time, so each is built several times."""
+    models, sources = layouts(), layouts()
+    saved = {name: as_on_stock(model).state_dict() for name, model in sources.items()}
+    results = defaultdict(list)
+    for name, repeat in itertools.product(models, range(8)):
         # In mode 1, the dict that fits is the eager one.
         like = name if mode == "load" else "eager"
-        twin = as_on_stock(models[like])
-        fitting = partial(twin.load_state_dict, saved[like])
-        for source, state in saved.items():
-            if mode == "1" or source == name or "eager" in (source, name):
-                case = f"mode {mode}, keys of {source} into {name} / stock"
-                report(case, partial(model.load_state_dict, state), fitting)
+        sides = [(name, False), (like, True)]
+        built = {s: rebuilt(models[n], s) for n, s in sides[:: -1 if repeat % 2 else 1]}
+        model, twin = built[False], built[True]
+        states = {
+            f"keys of {source}": state
+            for source, state in saved.items()
+            if mode == "1" or source == name or "eager" in (source, name)
+        }
         if mode == "1":
-            own = partial(model.load_state_dict, layouts()[name].state_dict())
-            report(f"mode 1, its own state_dict() into {name} / stock", own, fitting)
-            report(f"mode 1, save {name} / stock", model.state_dict, twin.state_dict)
+            states["its own state_dict()"] = sources[name].state_dict()
+            results[f"save {name}"] += ratios(model.state_dict, twin.state_dict, 15)
+        fitting = partial(twin.load_state_dict, saved[like])
+        for case, state in states.items():
+            load = partial(model.load_state_dict, state)
+            results[f"{case} into {name}"] += ratios(load, fitting, 5)
+    for case, values in results.items():
+        show(f"mode {mode}, {case} / stock", values)
 
 
 def calls() -> None:
     import torch
+    from torch.nn import Linear
     from torch.nn.utils import prune
 
     source = (installed_root() / "torch/_dynamo/eval_frame.py").read_text()
@@ -116,38 +151,66 @@ def calls() -> None:
     stock = dict(vars(torch._dynamo.eval_frame))
     exec("from __future__ import annotations\n" + ast.unparse(node), stock)
     x = torch.ones(2)
-    apply: Any = prune.l1_unstructured
-    pruned = apply(torch.nn.Linear(2, 2), "weight", 0.5)
-    for name, layer in (
-        ("a tiny layer", torch.nn.Linear(2, 2)),
-        ("a pruned one", pruned),
-    ):
+
+    class Block(Linear):
+        """Dynamo starts at the ``forward`` of a user's class, and not at its call."""
+
+        def forward(self, x: torch.Tensor) -> torch.Tensor:
+            return super().forward(x)
+
+    def compare(case: str, ours: Any, theirs: Any) -> None:
+        torch._dynamo.reset()
+        jobs = (lambda f=f: [f(x) for _ in range(100)] for f in (ours, theirs))
+        report(f"mode 1, call of {case} / stock", next(jobs), next(jobs), 150)
+
+    def wrappers(layer: Any, twin: Any) -> tuple[Any, Any]:
         wrapper: Any = torch.compile(layer, backend="eager")
-        pair = wrapper, stock[WRAPPER](layer, wrapper.dynamo_ctx)
-        ours, theirs = (lambda f=f: [f(x) for _ in range(200)] for f in pair)
-        report(f"mode 1, call of {name} / stock", ours, theirs)
+        return wrapper, stock[WRAPPER](twin, wrapper.dynamo_ctx)
+
+    def pruned(layer: Any) -> Any:
+        apply: Any = prune.l1_unstructured
+        return apply(layer, "weight", 0.5)
+
+    layer = Linear(2, 2)
+    compare("a tiny layer", *wrappers(layer, layer))
+    compare("a pruned one", *wrappers(pruned(layer), layer))
+    for name, cls in (("a layer", Linear), ("a user's block", Block)):
+        pair = wrappers(cls(2, 2), cls(2, 2))
+        for wrapper in pair:
+            wrapper.register_forward_hook(lambda *args: None)
+        compare(f"{name} with a hook on its wrapper", *pair)
+
+    # Two classes of one depth, which differ only in this method.
+    ours, theirs = (
+        type("Hooked", (Linear,), {"_call_impl": base._call_impl})(2, 2)
+        for base in (torch.nn.Module, stock_module_class())
+    )
+    ours.register_forward_hook(lambda *args: None)
+    vars(theirs).update(vars(ours))
+    compare("an eager layer with a hook", ours, theirs)
 
 
 def files_and_lookups() -> None:
     import torch
 
     def load(data: bytes, from_file: Any) -> Any:
-        sources.from_file = from_file
+        sources.with_clean_names = from_file
         return torch.load(io.BytesIO(data))
 
     def dumps(state: Any) -> bytes:
         torch.save(state, file := io.BytesIO())
         return file.getvalue()
 
-    sources: Any = sys.modules["torch.nn._compiled.lookup_sources"]
-    patched = sources.from_file
+    sources: Any = importlib.import_module("torch.nn._compiled.lookups.from_file")
+    patched = sources.with_clean_names
     for name in ("eager", "root"):
         data = dumps(as_on_stock(layouts()[name]).state_dict())
         ours, theirs = (partial(load, data, f) for f in (patched, lambda x, _: x))
-        report(f"mode 1, torch.load of the keys of {name} / stock", ours, theirs, 30)
+        report(f"mode 1, torch.load of the keys of {name} / stock", ours, theirs, 15)
 
     def lookups(size: int) -> Job:
-        old = load(dumps({f"_orig_mod.{i}.w": i for i in range(size)}), patched)
+        keys = (f"_orig_mod.{i}.w" for i in range(size))
+        old = load(dumps(dict.fromkeys(keys, torch.ones(1))), patched)
         names = [f"{i % size}.w" for i in range(50_000)]
         return lambda: [old[name] for name in names]
 
@@ -179,7 +242,7 @@ def migrate(folder: Path) -> None:
         ours, copy = (
             partial(convert, path, f) for f in (commands.convert, shutil.copy)
         )
-        report(f"migrate 1 GB of {path.suffix} / a copy", ours, copy, 6)
+        report(f"migrate 1 GB of {path.suffix} / a copy", ours, copy, 3)
 
     def load_and_save(source: Path, target: Path) -> None:
         torch.save(torch.load(source), target)
@@ -189,7 +252,7 @@ def migrate(folder: Path) -> None:
     ours, theirs = (
         partial(convert, path, f) for f in (commands.convert, load_and_save)
     )
-    report("migrate 20,000 small tensors / torch.load and torch.save", ours, theirs, 4)
+    report("migrate 20,000 small tensors / torch.load and torch.save", ours, theirs, 2)
 
     def in_place(source: Path, target: Path) -> None:
         commands.convert_in_place(shutil.copytree(source, target))
@@ -215,7 +278,7 @@ def dcp_metadata(folder: Path) -> None:
             commands.check([folder], print)
 
     unpickle = partial(pickle.loads, (folder / ".metadata").read_bytes())
-    report("migrate --check of DCP metadata / pickle.loads", check, unpickle, 3)
+    report("migrate --check of DCP metadata / pickle.loads", check, unpickle, 2)
 
 
 def main() -> None:
@@ -236,7 +299,7 @@ def main() -> None:
     ours, theirs = (
         partial(subprocess.run, words, check=True) for words in (run, python)
     )
-    report("import torch under `run` / stock", ours, theirs, 10)
+    report("import torch under `run` / stock", ours, theirs, 5)
     with tempfile.TemporaryDirectory() as scratch:
         migrate(Path(scratch))
         dcp_metadata(Path(scratch, "dcp"))

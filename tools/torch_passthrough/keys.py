@@ -18,7 +18,7 @@ def from_patch(name: str) -> ModuleType:
     from .patching.patch import data_root
 
     folder = data_root() / "torch/nn/_compiled"
-    if not (path := folder / f"{name}.py").is_file():
+    if not (path := folder / f"{name.replace('.', '/')}.py").is_file():
         raise PassthroughError(f"{path} is missing. Reinstall torch-passthrough.")
     package = ModuleType(f"{__name__}_rules")
     package.__path__ = [str(folder)]
@@ -32,21 +32,22 @@ def _check(state_dict: object) -> None:
 
 
 def _respelled(state_dict: Mapping[str, Any], model: Any) -> OrderedDict[str, Any]:
-    names = from_patch("model_names")
-    clean, _ = names.cleaned(model, state_dict)
-    new_keys = {key: names.spell(model, name) for key, name in clean.items()}
-    renamed = from_patch("two_spellings").renamed
-    result: Any = renamed(model, state_dict, new_keys)
+    cleaning = from_patch("names.cleaning")
+    tree = from_patch("names.tree")
+    clean, _ = cleaning.clean_keys_and_metadata(model, state_dict)
+    new_keys = {key: tree.spell(model, name) for key, name in clean.items()}
+    renamed = from_patch("loading.two_spellings").renamed
+    result: Any = OrderedDict(renamed(model, state_dict, new_keys))
     if getattr(state_dict, "_metadata", None) is not None:
         # A wrapper has an entry of its own.
         modules = model.named_modules(remove_duplicate=False)
-        wrappers = {p: {"version": 1} for p, m in modules if names.adds_segment(m)}
-        result._metadata = wrappers | names.respelled_metadata(model, state_dict)
+        wrappers = {p: {"version": 1} for p, m in modules if tree.adds_segment(m)}
+        result._metadata = wrappers | cleaning.respelled_metadata(model, state_dict)
     return result  # type: ignore[no-any-return]
 
 
 def _warn_if_nested(state_dict: Mapping[str, Any]) -> None:
-    strip = from_patch("spelling").strip
+    strip = from_patch("names.keys").strip
     pending = [("", state_dict)]
     seen = {id(state_dict)}
     for place, mapping in pending:

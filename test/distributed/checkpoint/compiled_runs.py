@@ -17,6 +17,7 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import (
     checkpoint_wrapper,
 )
 from torch.distributed.checkpoint.state_dict import (
+    get_model_state_dict,
     get_optimizer_state_dict,
     set_model_state_dict,
     set_optimizer_state_dict,
@@ -26,6 +27,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullOptimStateDictConfig, fully_shard, StateDictType
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 from torch.nn.parallel import DistributedDataParallel as DDP
+from torch.testing import assert_close
 from torch.testing._internal.common_distributed import MultiProcessTestCase
 from torch.testing._internal.common_utils import TEST_WITH_SLOW
 
@@ -225,6 +227,21 @@ def resume_fsdp1_run(wrapper, placement, compile, method, state, optim_state):
         optimizer.load_state_dict(flat)
     check.assertEqual((list(optim_state["state"]), optim_state["param_groups"]), before)
     return next_output(model, optimizer)
+
+
+def check_to_plain_and_back(wrapper):
+    """Move the weights from each parallel layout to each plain one, and back."""
+    options = StateDictOptions(full_state_dict=True)
+    placements = ["outside", "inside", "blocks"]
+    for placement, plain_placement in itertools.product(
+        placements, ["none", *placements[1:]]
+    ):
+        source, plain = build(wrapper, placement, 0), build("none", plain_placement, 1)
+        plain.load_state_dict(get_model_state_dict(source, options=options))
+        assert_close(output(plain), output(source))
+        target = build(wrapper, placement, 2)
+        set_model_state_dict(target, plain.state_dict(), options=options)
+        assert_close(output(target), output(source))
 
 
 def needs_own_api(wrapper, placement):

@@ -103,7 +103,7 @@ class Rule:
                 "are other names beside it"
                 for prefix in kept
             ]
-        without_ddp = from_patch("spelling").without_ddp
+        without_ddp = from_patch("names.keys").without_ddp
         for keys in found.old_keys_by_place():
             for key, bare in zip(keys, without_ddp(keys, lambda prefix: True)):
                 if key != bare:

@@ -1,7 +1,13 @@
-# TORCH_COMPILE_CLEAN_KEYS selects what wrappers do:
-#   0     They save old keys, and only the model's own spelling loads.
-#   load  They save old keys, and either spelling loads.
-#   1     They save, load and name their parts as the eager twin does.
+"""Reads ``TORCH_COMPILE_CLEAN_KEYS``, which selects what wrappers do.
+
+``0``
+    They save old keys, and only the model's own spelling loads.
+``load``
+    They save old keys, and either spelling loads.
+``1``
+    They save, load and name their parts as the eager twin does.
+"""
+
 import os
 
 
