@@ -33,6 +33,7 @@ def tests(session: nox.Session, torch: str) -> None:
     session.install(f"torch=={torch}.*", "-e", f".[{extras}]", "pip")
     if torch == "2.13":
         session.install("--no-deps", "timm>=1,<2")
+        session.install("dvc>=3,<4")
     env = {"PYTORCH_TEST_WITH_SLOW": "1"}
     session.run(
         "pytest", "-q", "-n", "2", "--dist", "loadfile", *session.posargs, env=env

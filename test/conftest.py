@@ -71,9 +71,10 @@ def pytest_configure(config):
 
 def pytest_collection_modifyitems(items):
     import torch
+    from torch.testing._internal.common_utils import TEST_WITH_SLOW
 
     for item in items:
-        if item.get_closest_marker("slow") and not os.getenv("PYTORCH_TEST_WITH_SLOW"):
+        if item.get_closest_marker("slow") and not TEST_WITH_SLOW:
             item.add_marker(pytest.mark.skip("slow: nox -s tests runs it"))
         if torch.__version__ < (version := NEEDS_TORCH.get(item.name, "0")):
             item.add_marker(pytest.mark.skip(f"needs torch {version}"))

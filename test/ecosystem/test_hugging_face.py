@@ -17,6 +17,7 @@ from tiny_models import (
 )
 
 import torch
+from marks import slow
 from stock_processes import stock
 
 
@@ -32,7 +33,7 @@ def test_save_pretrained(layout, tied, shard_size, tmp_path):
     assert same(stock().run(pretrained_logits, tmp_path), model)
 
 
-@pytest.mark.parametrize("make", [pytest.param(llama, marks=pytest.mark.slow), lora])
+@pytest.mark.parametrize("make", [slow(llama), lora])
 def test_trainer_resume(layout, make, tmp_path):
     with runs_compiled():
         expected = train(make(1, layout), tmp_path / "first")

@@ -26,6 +26,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from compiled_models import compiled
+from marks import slow
 from stock_processes import load_mode, load_mode_ranks, stock, stock_ranks
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel as DDP
@@ -210,9 +211,7 @@ def trainer_losses(seed, layout, steps, folder):
     return losses[-1:] if resume else losses
 
 
-@pytest.mark.parametrize(
-    "layout", [pytest.param("root", marks=pytest.mark.slow), "blocks"]
-)
+@pytest.mark.parametrize("layout", [slow("root"), "blocks"])
 @pytest.mark.parametrize("run", [lightning_losses, trainer_losses])
 def test_way_back(run, layout, tmp_path):
     (whole := tmp_path / "whole").mkdir()

@@ -84,6 +84,42 @@ def test_peft_config(kind, tmp_path):
     assert not same(llama(0, tied=False), expected)
 
 
+def blocks_and_head(is_compiled):
+    """Each block has an fc, and so has the head."""
+    torch.manual_seed(0)
+    parts = [torch.nn.ModuleDict({"fc": torch.nn.Linear(1, 1)}) for _ in range(21)]
+    blocks = [torch.compile(part) if is_compiled else part for part in parts[1:]]
+    return torch.nn.ModuleDict(
+        {"blocks": torch.nn.ModuleList(blocks), "head": parts[0]}
+    )
+
+
+def write_adapter_of_blocks(folder):
+    model = blocks_and_head(is_compiled=True)
+    names = [name for name, _ in model.blocks.named_modules(prefix="blocks")]
+    config = peft.LoraConfig(target_modules=[n for n in names if n.endswith("fc")])
+    model = peft.get_peft_model(model, config)
+    model.save_pretrained(folder)
+    return [p.detach() for p in model.parameters() if p.requires_grad]
+
+
+def trainable_weights(folder, is_compiled):
+    base = blocks_and_head(is_compiled)
+    model = peft.PeftModel.from_pretrained(base, folder, is_trainable=True)
+    return [p.detach() for p in model.parameters() if p.requires_grad]
+
+
+def test_peft_adapts_the_same_layers(tmp_path):
+    expected = stock().run(write_adapter_of_blocks, old := tmp_path / "old")
+    config = json.loads((old / "adapter_config.json").read_text())
+    assert config["target_modules"] == ["_orig_mod.fc"] and len(expected) == 40
+    assert main(["migrate", str(old), str(new := tmp_path / "new")]) == 0
+    assert_close(trainable_weights(new, True), expected)
+    assert_close(stock().run(trainable_weights, new, False), expected)
+    assert main(["migrate", "--like", str(old), "--in-place", str(new)]) == 0
+    assert_close(stock().run(trainable_weights, new, True), expected)
+
+
 def write_adapter_of_a_compiled_model(base, folder):
     config = peft.LoraConfig(r=2, target_modules=["q_proj"], init_lora_weights=False)
     model = peft.get_peft_model(llama(0, "root", tied=False), config)

@@ -22,6 +22,7 @@ from torchao.quantization import Int8WeightOnlyConfig, quantize_
 import torch
 import torch.distributed as dist
 from compiled_models import compiled, Recorder
+from marks import slow
 from stock_processes import ranks, stock
 from torch import nn
 from torch._export.utils import (
@@ -33,7 +34,7 @@ from torch.testing import assert_close
 
 
 # Tracing a whole model takes several times as long as tracing its parts.
-LAYOUTS = [pytest.param("root", marks=pytest.mark.slow), "blocks", "leaf"]
+LAYOUTS = [slow("root"), "blocks", "leaf"]
 
 
 @pytest.fixture(params=LAYOUTS)
@@ -149,7 +150,7 @@ def test_load_checkpoint_with_a_device_map(layout, tmp_path):
     assert_is_compiled_twin(model, llama(0))
 
 
-@pytest.mark.parametrize("to", ["cpu", pytest.param("disk", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("to", ["cpu", slow("disk")])
 def test_offload(layout, to, tmp_path):
     model = llama(0, layout)
     if to == "cpu":

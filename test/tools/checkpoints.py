@@ -1,7 +1,10 @@
 """Checkpoints for the tests of `migrate`."""
 
+import hashlib
 import json
+import os
 import struct
+from collections import OrderedDict
 
 from safetensors.torch import save_file
 from tool_helpers import one_error, snapshot
@@ -38,6 +41,14 @@ def write_sharded(folder, shards, safe=True):
     return index
 
 
+def move_to_store(path, store):
+    """Leave a link to an object that has the digest of its content as its name."""
+    store.mkdir(parents=True, exist_ok=True)
+    target = path.rename(store / hashlib.sha256(path.read_bytes()).hexdigest())
+    path.symlink_to(os.path.relpath(target, path.parent))
+    return target
+
+
 def raw_safetensors(header, data=b""):
     text = header if isinstance(header, bytes) else json.dumps(header).encode()
     return struct.pack("<Q", len(text)) + text + data
@@ -45,10 +56,12 @@ def raw_safetensors(header, data=b""):
 
 def assert_same(actual, expected):
     """Equal in type, order, dtype and value, at any depth."""
-    # On patched torch, a file's dict with old keys is of a subclass of OrderedDict.
-    kinds = [type(value) for value in (actual, expected)]
-    has_lookups = any(kind.__name__ == "LookupDict" for kind in kinds)
-    assert kinds[0] is kinds[1] or has_lookups and isinstance(actual, dict)
+    kinds = {type(actual), type(expected)}
+    if len(kinds) > 1:
+        # Patched torch reads a plain dict of tensors with old keys as a subclass.
+        assert len(kinds - {dict, OrderedDict}) == 1
+        assert {kind.__name__ for kind in kinds - {dict, OrderedDict}} == {"FileDict"}
+        assert any("_orig_mod." in str(key) for key in expected)
     if isinstance(expected, torch.Tensor):
         assert actual.dtype == expected.dtype and torch.equal(actual, expected)
     elif isinstance(expected, dict):

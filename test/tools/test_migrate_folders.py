@@ -4,7 +4,13 @@ import json
 import os
 
 import pytest
-from checkpoints import assert_refused, assert_same, tensors, write_sharded
+from checkpoints import (
+    assert_refused,
+    assert_same,
+    move_to_store,
+    tensors,
+    write_sharded,
+)
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from tool_helpers import one_error, snapshot
@@ -169,6 +175,56 @@ def test_index_on_its_own(cli, folder):
     assert_refused(cli, folder / "model.safetensors.index.json", "Name its folder")
 
 
+@both_formats
+def test_shards_on_their_own(cli, tmp_path, safe):
+    index = write_sharded(tmp_path, [tensors(names="a"), tensors(names="b")], safe)
+    before, shards = snapshot(tmp_path), set(tmp_path.iterdir()) - {index}
+    result = cli("migrate", "--in-place", *shards)
+    one_error(result, index.name, "Name its folder", code=2)
+    assert snapshot(tmp_path) == before
+    torch.save(tensors(), other := tmp_path / "other.pt")
+    assert cli("migrate", "--in-place", other)[0] == 0
+    assert cli("migrate", "--in-place", *shards, tmp_path)[0] == 0
+
+
+@pytest.fixture
+def adapter(tmp_path):
+    """An adapter on the fc of a compiled block, and on a head that was not compiled."""
+
+    def write(**fields):
+        names = ["0._orig_mod.fc.lora_A.weight", "head.fc.lora_A.weight"]
+        weights = {f"base_model.model.{name}": torch.ones(1) for name in names}
+        save_file(weights, tmp_path / "adapter_model.safetensors")
+        config = {"peft_type": "LORA", "target_modules": ["_orig_mod.fc", "head.fc"]}
+        (tmp_path / "adapter_config.json").write_text(json.dumps(config | fields))
+        return tmp_path / "adapter_config.json", tmp_path / "adapter_model.safetensors"
+
+    return write
+
+
+def test_adapter_weights_on_their_own(cli, adapter):
+    config, weights = adapter()
+    one_error(cli("migrate", "--in-place", weights), config.name, code=2)
+    assert cli("migrate", "--in-place", weights, config)[0] == 0
+    assert json.loads(config.read_text())["target_modules"] == r"0\.fc|head\.fc"
+
+
+def test_adapter_config_without_weights(cli, adapter):
+    config, weights = adapter()
+    weights.unlink()
+    code, text = cli("migrate", "--in-place", config)
+    assert code == 1 and "'_orig_mod.fc' at ['target_modules'][0] is left" in text
+
+
+def test_adapter_pattern_that_would_take_more_modules(cli, adapter):
+    config, _ = adapter(alpha_pattern={"_orig_mod.fc": 4, "0._orig_mod.fc": 2})
+    assert cli("migrate", "--in-place", config.parent)[0] == 1
+    assert list(json.loads(config.read_text())["alpha_pattern"]) == [
+        "_orig_mod.fc",
+        "0.fc",
+    ]
+
+
 def test_links_inside_the_folder_stay_links(cli, migrate, folder):
     write_sharded(folder / "checkpoint-1", [tensors()])
     (folder / "latest").symlink_to(folder / "checkpoint-1")
@@ -184,18 +240,19 @@ def test_links_inside_the_folder_stay_links(cli, migrate, folder):
 @pytest.fixture
 def hub_snapshot(tmp_path):
     repo = tmp_path / "hub/models--org--name"
-    write_sharded(repo / "blobs", [tensors()])
-    (repo / "snapshots/main").mkdir(parents=True)
-    for blob in (repo / "blobs").iterdir():
-        (repo / "snapshots/main" / blob.name).symlink_to(f"../../blobs/{blob.name}")
+    for path in list(
+        write_sharded(repo / "snapshots/main", [tensors()]).parent.iterdir()
+    ):
+        move_to_store(path, repo / "blobs")
     return repo / "snapshots/main"
 
 
 def test_links_to_files_are_replaced(cli, migrate, hub_snapshot, tmp_path):
     blobs = hub_snapshot.parents[1] / "blobs"
     before, copy = snapshot(blobs), migrate(hub_snapshot)
-    (tmp_path / "soft").symlink_to(blobs / "model-0.safetensors")
-    os.link(blobs / "model-0.safetensors", tmp_path / "hard")
+    blob = (hub_snapshot / "model-0.safetensors").resolve()
+    (tmp_path / "soft").symlink_to(blob)
+    os.link(blob, tmp_path / "hard")
     for path in (tmp_path / "soft", tmp_path / "hard", hub_snapshot):
         assert cli("migrate", "--in-place", path)[0] == 0
     assert (
@@ -206,16 +263,14 @@ def test_links_to_files_are_replaced(cli, migrate, hub_snapshot, tmp_path):
     assert snapshot(blobs) == before and snapshot(hub_snapshot) == snapshot(copy)
 
 
-def test_nothing_is_written_through_a_link_to_a_folder(
-    cli, hub_snapshot, folder, tmp_path
-):
+def test_nothing_is_written_through_a_link_to_a_folder(cli, folder, tmp_path):
     write_sharded(tmp_path / "shared", [tensors()])
     (folder / "base").symlink_to(tmp_path / "shared")
-    (tmp_path / "alias").symlink_to(hub_snapshot)
     before = snapshot(tmp_path)
-    for path in (folder, tmp_path / "alias", hub_snapshot.parents[1]):
-        one_error(cli("migrate", "--in-place", path), "Convert a copy", code=2)
+    one_error(cli("migrate", "--in-place", folder), "Convert a copy", code=2)
     assert snapshot(tmp_path) == before
+    assert cli("migrate", "--in-place", folder, tmp_path / "shared")[0] == 0
+    assert cli("migrate", "--check", folder)[0] == 0
 
 
 def test_link_to_a_folder_above(cli, folder, tmp_path):

@@ -256,3 +256,11 @@ def test_old_without_a_checkpoint(cli, tmp_path):
     one_error(cli(*words), old, "no checkpoint", code=2)
     shutil.rmtree(old)
     one_error(cli(*words), old, "no such file", code=2)
+
+
+@pytest.mark.parametrize("mode", ["--in-place", "--check"])
+def test_old_without_an_old_key(cli, tmp_path, mode):
+    for name in ("old.pt", "new.pt"):
+        torch.save(build("root").state_dict(), tmp_path / name)
+    result = cli("migrate", "--like", tmp_path / "old.pt", mode, tmp_path / "new.pt")
+    one_error(result, "has no old key", "in mode `load`", code=2)

@@ -1,9 +1,7 @@
 """Which parts of a name `migrate` takes for a wrapper's."""
 
-import json
-
 import pytest
-from checkpoints import assert_same, write_sharded
+from checkpoints import assert_refused, assert_same
 from safetensors.torch import load_file, save_file
 from test_migrate_dcp import contents, dcp_save
 
@@ -19,7 +17,6 @@ pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
     ("old", "new"),
     [
         ("lora_body_0__orig_mod_fc.up.weight", "lora_body_0_fc.up.weight"),
-        ("lora_fc__orig_mod.up.weight", "lora_fc.up.weight"),
         ("lora__orig_mod__orig_mod_fc.alpha", "lora_fc.alpha"),
         ("_orig_mod_fc.weight", "fc.weight"),
         ("loras.body-_orig_mod-fc.weight", "loras.body-fc.weight"),
@@ -35,35 +32,91 @@ def test_segment_inside_a_name(cli, migrate, tmp_path, old, new, name):
     assert set(load(result)) == {old, "my_orig_mod_fc.w"}
 
 
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("ema/_orig_mod.0.weight", "ema/0.weight"),
+        ("ema__orig_mod.0.weight", "ema_0.weight"),
+        ("ema-_orig_mod.0._orig_mod.weight", "ema-0.weight"),
+        ("lora_fc__orig_mod.up.weight", "lora_fc.up.weight"),
+    ],
+)
+def test_key_with_two_readings_stays(cli, migrate, tmp_path, old, new):
+    torch.save({old: torch.ones(1), "_orig_mod.w": 1}, path := tmp_path / "old.pt")
+    assert list(torch.load(migrate(path, status=1))) == [old, "w"]
+    assert f"{old!r} at the top level is left" in cli("migrate", "--check", path)[1]
+    # A file that has one of the readings shows which it is.
+    torch.save({new: torch.ones(1), "w": 1}, result := tmp_path / "new.pt")
+    assert cli("migrate", "--like", path, "--in-place", result)[0] == 0
+    assert list(torch.load(result)) == list(torch.load(path))
+
+
+@pytest.mark.parametrize("kind", ["torch", "dcp"])
+def test_setting_beside_the_weights_stays(migrate, tmp_path, kind):
+    state = {"_orig_mod.w": 1, "_orig_mod_stripped": False, "_orig_mod_info": {"a": 1}}
+    save, load = (torch.save, torch.load) if kind == "torch" else (dcp_save, contents)
+    save(state, tmp_path / "run")
+    expected = {"w": 1, "_orig_mod_stripped": False, "_orig_mod_info": {"a": 1}}
+    assert load(migrate(tmp_path / "run", status=1)) == expected
+
+
+def state_with_extras():
+    wrapper = torch.compile(torch.nn.Sequential(torch.nn.PReLU()))
+    wrapper.register_buffer("step", torch.ones(1))
+    (state := torch.nn.Sequential(wrapper).state_dict())["0.loss.scale"] = torch.ones(1)
+    return state
+
+
+@pytest.mark.parametrize("kind", ["torch", "safetensors", "dcp"])
+def test_weights_beside_a_wrapper_show_no_own_child(migrate, tmp_path, kind):
+    save, load = {
+        "torch": (torch.save, torch.load),
+        "safetensors": (save_file, load_file),
+        "dcp": (dcp_save, contents),
+    }[kind]
+    save(stock().run(state_with_extras), tmp_path / "m")
+    assert set(load(migrate(tmp_path / "m"))) == {
+        "0.step",
+        "0.0.weight",
+        "0.loss.scale",
+    }
+
+
+def test_each_dict_is_judged_by_itself(migrate, tmp_path):
+    own = state_with_own_child([])
+    model = {"outer._orig_mod.fc.weight": torch.ones(1)}
+    torch.save({"own": own, "model": model}, tmp_path / "m.pt")
+    result = torch.load(migrate(tmp_path / "m.pt"))
+    assert (list(result["own"]), list(result["model"])) == (
+        list(own),
+        ["outer.fc.weight"],
+    )
+
+
 def state_with_own_child(paths, clash=False):
     torch.manual_seed(0)
     return with_own_child(paths, clash).state_dict()
 
 
 @pytest.mark.parametrize("paths", [[], [""], ["outer"], ["outer._orig_mod", ""]])
-@pytest.mark.parametrize("kind", ["clash", "metadata", "keys", "shards", "dcp"])
-def test_own_child_is_kept(cli, tmp_path, paths, kind):
-    old, twin = (
-        stock().run(state_with_own_child, p, kind == "clash") for p in (paths, [])
-    )
-    if kind == "shards":
-        index = write_sharded(tmp_path, [dict([item]) for item in old.items()])
-    elif kind == "dcp":
-        dcp_save({"model": old}, tmp_path)
-    else:
-        torch.save(dict(old) if kind == "keys" else old, tmp_path / "m.pt")
+@pytest.mark.parametrize("clash", [True, False])
+def test_own_child_is_kept(cli, tmp_path, paths, clash):
+    old, twin = (stock().run(state_with_own_child, p, clash) for p in (paths, []))
+    torch.save(old, tmp_path / "m.pt")
     code, text = cli("migrate", "--in-place", tmp_path)
     assert code == 0 and "_orig_mod' is kept as a child" in text
     assert cli("migrate", "--check", tmp_path)[0] == 0
-    if kind == "shards":
-        shards = json.loads(index.read_text())["weight_map"].items()
-        result = {key: load_file(tmp_path / name)[key] for key, name in shards}
-    elif kind == "dcp":
-        result = contents(tmp_path)["model"]
-    else:
-        result = torch.load(tmp_path / "m.pt")
-    assert_same(list(result.items()), list(twin.items()))
-    assert getattr(result, "_metadata", twin._metadata) == twin._metadata
+    assert_same(torch.load(tmp_path / "m.pt"), twin)
+
+
+def test_own_child_without_metadata(cli, migrate, tmp_path):
+    save_file(state_with_own_child([], clash=True), tmp_path / "clash.safetensors")
+    assert_refused(cli, tmp_path / "clash.safetensors", "would become one key")
+    torch.save(state := state_with_own_child([]), old := tmp_path / "old.pt")
+    save_file(state, tmp_path / "m.safetensors")
+    assert "outer.fc.weight" in load_file(new := migrate(tmp_path / "m.safetensors"))
+    assert cli("migrate", "--like", old, "--in-place", new)[0] == 0
+    assert load_file(new).keys() == state.keys()
 
 
 @pytest.mark.parametrize("paths", [[""], ["outer"], ["outer._orig_mod"], ["outer", ""]])

@@ -4,12 +4,19 @@ import gzip
 import json
 import os
 import pickle
+import struct
 import tarfile
 import zipfile
 
 import numpy
 import pytest
-from checkpoints import assert_refused, assert_same, tensors, write_sharded
+from checkpoints import (
+    assert_refused,
+    assert_same,
+    move_to_store,
+    tensors,
+    write_sharded,
+)
 from safetensors.torch import load_file, save_file
 from tool_helpers import one_error, snapshot, spawn
 
@@ -125,10 +132,43 @@ def test_bytes_after_an_archive(cli, run, prefix):
     assert_refused(cli, run / "m.pt", "bytes follow the end")
 
 
-def test_other_files_get_no_line(cli, run):
+@pytest.mark.parametrize("member", ["best.bin", "run/checkpoint_1000"])
+@pytest.mark.parametrize("kind", ["zip", "legacy", "safetensors", "zip in a zip"])
+@pytest.mark.parametrize("prefix", ["_orig_mod.", ""])
+def test_zip_is_judged_by_its_members(cli, run, tmp_path, member, kind, prefix):
+    def pack(source, target):
+        with zipfile.ZipFile(target, "w", zipfile.ZIP_DEFLATED) as archive:
+            archive.write(source, member)
+        return target
+
+    torch.save(tensors(""), run / "m.pt")
+    if kind == "safetensors":
+        save_file(tensors(prefix), path := tmp_path / "file")
+    else:
+        options = {"_use_new_zipfile_serialization": kind != "legacy"}
+        torch.save(tensors(prefix), path := tmp_path / "file", **options)
+    pack(
+        pack(path, tmp_path / "inner") if kind == "zip in a zip" else path,
+        run / "a.zip",
+    )
+    assert cli("migrate", "--check", run)[0] == bool(prefix)
+
+
+def test_logs_and_source_code_get_no_line(cli, run):
+    record = json.dumps({"grad_norm/_orig_mod.fc.weight": 1})
     with zipfile.ZipFile(run / "code.zip", "w") as archive:
-        archive.writestr("train.py", "")
+        archive.writestr("train.py", "key.removeprefix('_orig_mod.')")
+        archive.writestr("train.cpython-311.pyc", b"\xa7\r\r\n\0\0_orig_mod.")
     (run / "train.log").write_text("KeyError: _orig_mod.w")
+    (run / "crashed.log").write_text("KeyError: _orig_mod.w\0\0")
+    (run / "analysis.ipynb").write_text(json.dumps({"cells": [record]}, indent=1))
+    (run / "last-step.txt").write_text(record)
+    for name in ("metrics.jsonl", "stdout", "log.json"):
+        (run / name).write_text(f"{record}\n{record}\n")
+    # A TFRecord has a length and its checksum, and then the event with the version.
+    version = b"\t" + bytes(8) + b"\x1a\rbrain.Event:2"
+    events = struct.pack("<QI", len(version), 0) + version + record.encode()
+    (run / "events.out.tfevents.1700000000.host.1.0").write_bytes(events)
     assert cli("migrate", "--check", run) == (
         0,
         "Old keys in 0 of 0 checkpoint files.\n",
@@ -167,15 +207,18 @@ def test_broken_link_to_a_log(migrate, run, target):
 def test_hub_cache(cli, run, tmp_path, prefix):
     repo = run / "models--org--name"
     files = write_sharded(repo / "snapshots/main", [tensors(prefix)]).parent
-    (repo / "blobs").mkdir()
-    for i, path in enumerate(sorted(files.iterdir())):
-        path.rename(repo / f"blobs/{i}a7")
-        path.symlink_to(f"../../blobs/{i}a7")
+    blobs = [move_to_store(path, repo / "blobs") for path in sorted(files.iterdir())]
     (repo / ".no_exist/main").mkdir(parents=True)
     for name in ("model.safetensors", "adapter_config.json"):
         (repo / ".no_exist/main" / name).touch()
     assert cli("migrate", "--check", run)[0] == bool(prefix)
-    assert cli("migrate", run, tmp_path / "out")[0] == 0
+    before = snapshot(repo / "blobs")
+    code, text = cli("migrate", run, tmp_path / "out")
+    assert code == bool(prefix) == ("since it is a store's object" in text)
+    assert snapshot(tmp_path / "out" / repo.name / "blobs") == before
+    assert cli("migrate", "--in-place", run)[0] == bool(prefix)
+    assert cli("migrate", "--check", run, "--exclude", "blobs")[0] == 0
+    assert snapshot(repo / "blobs") == before
     files = tmp_path / "out" / files.relative_to(run)
     index = json.loads((files / "model.safetensors.index.json").read_text())
     assert (
@@ -183,8 +226,8 @@ def test_hub_cache(cli, run, tmp_path, prefix):
         == list(load_file(files / "model-0.safetensors"))
         == ["a", "b"]
     )
-    (repo / "blobs/0a7").write_bytes(b"")
-    assert cli("migrate", "--check", run)[0] == 2
+    blobs[0].write_bytes(b"")  # Only a link that stayed leads to it.
+    assert cli("migrate", "--check", run)[0] == (1 if prefix else 2)
 
 
 def test_stale_index(cli, migrate, run):

@@ -1,6 +1,7 @@
 """`migrate` keeps rights and links, and leaves alone what is not its business."""
 
 import ctypes
+import hashlib
 import os
 import pickle
 import shutil
@@ -89,14 +90,99 @@ def test_extended_attributes_are_kept(cli, run, tmp_path):
         assert {os.getxattr(root / name, "user.origin") for name in names} == {b"job 7"}
 
 
-@pytest.mark.parametrize("link", ["run/latest.pt", "latest.pt"])
-def test_link_that_is_named_stays_a_link(cli, run, tmp_path, link):
-    (tmp_path / link).symlink_to(
-        os.path.relpath(run / "model.pt", (tmp_path / link).parent)
-    )
-    assert cli("migrate", "--in-place", tmp_path / link)[0] == 0
-    assert (tmp_path / link).is_symlink()
-    assert list(torch.load(run / "model.pt")) == ["a", "b"]
+def test_named_link_to_a_file_beside_it_stays_a_link(cli, run):
+    (link := run / "latest.pt").symlink_to("model.pt")
+    assert cli("migrate", "--in-place", link)[0] == 0
+    assert link.is_symlink() and list(torch.load(run / "model.pt")) == ["a", "b"]
+
+
+@pytest.mark.parametrize("is_named", [False, True])
+@pytest.mark.parametrize("by", ["link", "folder"])
+def test_link_is_followed_only_under_a_named_folder(cli, run, tmp_path, is_named, by):
+    (link := tmp_path / "best/latest.pt").parent.mkdir()
+    link.symlink_to("../run/model.pt")
+    paths = [link if by == "link" else link.parent, *[run] * is_named]
+    assert cli("migrate", "--in-place", *paths)[0] == 0
+    assert list(torch.load(link)) == ["a", "b"] and link.is_symlink() == is_named
+    assert_same(torch.load(run / "model.pt"), tensors("" if is_named else "_orig_mod."))
+
+
+@pytest.mark.parametrize(
+    "name", ["{sha256}", "{md5:.30}", "{sha256}.pt", "SHA256E-s9--{sha256}.pt"]
+)
+def test_object_of_a_store_is_never_rewritten(cli, run, name):
+    content = (link := run / "model.pt").read_bytes()
+    digests = {n: hashlib.new(n, content).hexdigest() for n in ("md5", "sha256")}
+    target = link.rename(run / name.format(**digests))
+    link.symlink_to(target)
+    assert cli("migrate", "--in-place", link)[0] == 0
+    assert list(torch.load(link)) == ["a", "b"]
+    for path in (target, run):
+        code, text = cli("migrate", "--in-place", path)
+        assert code == 1 and f"{target}: notice: it keeps its keys" in text
+    assert target.read_bytes() == content
+    assert cli("migrate", target, copy := run / "copy.pt")[0] == 0
+    assert list(torch.load(copy)) == ["a", "b"]
+
+
+def test_file_that_is_named_by_the_id_of_a_run(migrate, run):
+    path = (run / "model.pt").rename(run / f"{'3f' * 16}.pt")
+    assert list(torch.load(migrate(run) / path.name)) == ["a", "b"]
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        ["--in-place", ""],
+        ["--check", ""],
+        ["", "../out"],
+        ["--like", "", "--in-place", "model.pt"],
+        ["--exclude", "", "--in-place", "model.pt"],
+    ],
+)
+def test_empty_path(cli, run, monkeypatch, words):
+    monkeypatch.chdir(run)
+    before = snapshot(run.parent)
+    one_error(cli("migrate", *words), "a path is empty", code=2)
+    assert snapshot(run.parent) == before
+
+
+def test_folder_above_that_cannot_be_listed(run, tmp_path):
+    (home := tmp_path / "home").mkdir()
+    run = run.rename(home / "run")
+    torch.save(tensors(), home / "m.pt")
+    home.chmod(0o300)
+    for words in ([run, tmp_path / "out"], ["--in-place", run, home / "m.pt"]):
+        result = spawn("migrate", *words, **as_a_user())
+        assert result.returncode == 0, result.stderr
+    home.chmod(0o700)
+    assert list(torch.load(tmp_path / "out/model.pt")) == ["a", "b"]
+
+
+def test_hard_links_in_a_copy(migrate, run):
+    (run / "notes.txt").write_text("x")
+    for name in ("model.pt", "notes.txt"):
+        os.link(run / name, run / f"best-{name}")
+    copy = migrate(run)
+    for name in ("model.pt", "notes.txt"):
+        assert (copy / name).samefile(copy / f"best-{name}")
+        assert not (copy / name).samefile(run / name)
+
+
+@pytest.mark.parametrize("zipped", [True, False])
+@pytest.mark.parametrize("uses", [1, 2, 3])
+def test_converted_file_differs_in_size(cli, run, zipped, uses):
+    """It keeps its time, and rsync goes by those two."""
+    for length in range(1, 70):
+        state = [{f"{'a' * length}._orig_mod.w": torch.ones(1)}]
+        state += [dict(state[0]) for _ in range(uses - 1)]
+        torch.save(state, run / f"{length}.pt", _use_new_zipfile_serialization=zipped)
+    before = {path: path.stat() for path in run.iterdir()}
+    assert cli("migrate", "--in-place", run)[0] == 0
+    for path, info in before.items():
+        assert path.stat().st_size != info.st_size
+        assert path.stat().st_mtime_ns == info.st_mtime_ns
+        assert "_orig_mod" not in repr(torch.load(path, weights_only=True))
 
 
 def test_hard_links(cli, run, tmp_path):

@@ -11,14 +11,12 @@ from pathlib import Path
 import pytest
 from tool_helpers import REPO, snapshot, STOCK
 
+from marks import slow
+
 
 # nox sets uv's variables, which would make it install into the tests' own environment.
 HIDDEN = ("PYTHONPATH", "UV_PROJECT_ENVIRONMENT", "UV_PYTHON")
 ENV = {name: value for name, value in os.environ.items() if name not in HIDDEN}
-
-
-def slow(value):
-    return pytest.param(value, marks=pytest.mark.slow)
 
 
 def call(*words, **options):

@@ -13,7 +13,7 @@ __all__ = [
     "match_keys",
     "mode",
 ]
-__version__ = "0.5.0"
+__version__ = "0.6.0"
 
 
 def activate(mode: str | None = None) -> None:

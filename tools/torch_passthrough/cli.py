@@ -20,6 +20,13 @@ def _complain(message: object) -> None:
     print(f"torch-passthrough: error: {message}", file=sys.stderr)
 
 
+def _path(text: str) -> Path:
+    """An unset shell variable gives an empty word, which would mean this folder."""
+    if not text:
+        raise PassthroughError("a path is empty. For the current folder, write a dot.")
+    return Path(text)
+
+
 def _run(args: argparse.Namespace) -> int:
     from .patching import overlay, switch, tree
 
@@ -51,26 +58,29 @@ def _run(args: argparse.Namespace) -> int:
 def _install(args: argparse.Namespace) -> int:
     from .patching import install
 
+    target = None if args.target is None else _path(args.target)
     if args.command == "status":
-        return 0 if install.status(args.target) else 1
+        return 0 if install.status(target) else 1
     if args.command == "apply":
-        install.apply(args.target, args.mode)
+        install.apply(target, args.mode)
     else:
-        install.revert(args.target)
+        install.revert(target)
     return 0
 
 
 def _migrate(args: argparse.Namespace) -> int:
     from .migrate import commands
 
-    options: dict[str, Any] = {"exclude": args.exclude, "like": args.like}
+    paths = [_path(text) for text in args.paths]
+    exclude = [_path(glob).as_posix() for glob in args.exclude]
+    like = None if args.like is None else _path(args.like)
     if args.check:
-        return commands.check(args.paths, _complain, **options)
+        return commands.check(paths, _complain, exclude, like)
     if args.in_place:
-        return commands.convert_in_place(*args.paths, **options)
-    if len(args.paths) != 2:
+        return commands.convert_in_place(*paths, exclude=exclude, like=like)
+    if len(paths) != 2:
         args.parser.error("give SRC and DST, or --in-place and one or more paths")
-    return commands.convert(args.paths[0], args.paths[1], **options)
+    return commands.convert(paths[0], paths[1], exclude, like)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -93,7 +103,9 @@ def _parser() -> argparse.ArgumentParser:
         _run,
         "%(prog)s [--mode MODE] -- COMMAND...",
     )
-    run.add_argument("--mode", choices=_MODES, help="its mode, and its children's")
+    run.add_argument(
+        "--mode", choices=_MODES, help="the mode of the command and its children"
+    )
     run.add_argument("words", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
     for name, summary in (
         ("apply", "patch the installed torch"),
@@ -103,7 +115,6 @@ def _parser() -> argparse.ArgumentParser:
         command = add(name, summary, _install)
         command.add_argument(
             "--target",
-            type=Path,
             metavar="DIR",
             help="a folder that contains torch/: a checkout or a site-packages",
         )
@@ -121,13 +132,16 @@ def _parser() -> argparse.ArgumentParser:
         "       %(prog)s [--like OLD] [--exclude GLOB] --in-place PATH...\n"
         "       %(prog)s [--like OLD] [--exclude GLOB] --check PATH...",
     )
-    migrate.add_argument("paths", nargs="+", type=Path, help=argparse.SUPPRESS)
+    migrate.add_argument("paths", nargs="+", help=argparse.SUPPRESS)
     mode = migrate.add_mutually_exclusive_group()
-    mode.add_argument("--in-place", action="store_true", help="replace each file")
+    mode.add_argument(
+        "--in-place", action="store_true", help="replace each file atomically"
+    )
     mode.add_argument(
         "--check",
         action="store_true",
-        help="list files that may have old keys; exit 1 for some, 2 for an error",
+        help="list files that may have old keys; exit 0 for none, 1 for some, and 2 "
+        "for an error",
     )
     migrate.add_argument(
         "--exclude",
@@ -138,7 +152,6 @@ def _parser() -> argparse.ArgumentParser:
     )
     migrate.add_argument(
         "--like",
-        type=Path,
         metavar="OLD",
         help="convert back: spell the keys as this earlier file or folder does",
     )
@@ -146,6 +159,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run the command line, and return its exit status."""
     args = _parser().parse_args(argv)
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):  # A file's name need not be text.

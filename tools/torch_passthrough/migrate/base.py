@@ -1,9 +1,8 @@
-"""What the formats share: clean names, the limits and the shape of a checkpoint."""
+"""What the formats share: the limits, the errors and the shape of a checkpoint."""
 
 import abc
-import re
 from collections import defaultdict
-from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TypeVar
@@ -16,37 +15,13 @@ MAX_HEADER_BYTES = 100_000_000  # The cap that the safetensors format sets.
 MAX_PICKLE_BYTES = 1 << 30
 MAX_NESTING = 1_000
 
-# Adapters replace the dots of a name, as in lora_unet__orig_mod_fc.
-_OLD_SEGMENT = re.compile(
-    r"(?<![^.])_orig_mod[._]|(?<=([-_/]))_orig_mod\1|(?:[-_/]_orig_mod)+(?=\.)"
-)
-# Other tools remove them, as in blocks0_orig_modfcweight, which is only reported.
-# Words such as _orig_model and my_orig_mod have no segment.
-_ANY_SEGMENT = re.compile(
-    r"(?<![^\W_])_orig_mod(?![^\W_])|_orig_mod(?!(e|el|ule)s?(?![^\W_]))[^\W_]"
-)
 T = TypeVar("T")
 Trail = tuple[object, ...]  # The keys and indexes that lead to a value in a file.
 
 
-def has_segment(value: object) -> bool:
-    if isinstance(value, (bytes, bytearray)):  # It may be a checkpoint itself.
-        return b"_orig_mod" in value
-    if not isinstance(value, str) or "_orig_mod" not in value:
-        return False
-    # Before protocol 3, bytes are pickled as a string.
-    return "\0" in value or "\x80" in value or bool(_ANY_SEGMENT.search(value))
-
-
 def show(trail: Trail) -> str:
+    """Write a trail as the user would index: ``['model'][0]``."""
     return "".join(f"[{step!r}]" for step in trail) or "the top level"
-
-
-def clean(key: str, own: Container[str] = ()) -> str:
-    """``own`` has the prefixes that end in the name of a model's own child."""
-    if "_orig_mod" not in key:
-        return key
-    return _OLD_SEGMENT.sub(lambda m: m[0] * (key[: m.end()] in own), key)
 
 
 class BadFile(Exception):
@@ -55,6 +30,7 @@ class BadFile(Exception):
 
 @contextmanager
 def reading(path: Path) -> Iterator[None]:
+    """Turn a :class:`BadFile` into an error that names ``path``."""
     try:
         yield
     except BadFile as error:
@@ -94,6 +70,7 @@ def check_merges(
     contents: Callable[[T], object],
     rename: Callable[[str], str],
 ) -> None:
+    """Refuse two names that would become one, unless their ``contents`` are equal."""
     for (name, value), *others in merging(items, rename):
         for other_name, other in others:
             if contents(other) != contents(value):
@@ -104,21 +81,29 @@ class Checkpoint(abc.ABC):
     """A file that can hold old keys. Making one reads names and no tensor data."""
 
     path: Path
-    old_keys: list[str]  # The names that a conversion changes.
-    places: Sequence[str] = ()  # Where in the file they are.
+    old_keys: list[str]
+    """The names that a conversion changes."""
+    places: Sequence[str] = ()
+    """Where in the file they are."""
     left: Sequence[tuple[Trail, str | bytes]] = ()
     """Strings that have the segment and will keep it, since they may not be names."""
     note = ""
-    notices: Sequence[str] = ()  # What the rule for names has to say about it.
+    notices: Sequence[str] = ()
+    """What the rule for names has to say about the file."""
     is_partial = False
     """Whether it has names that cannot be read or placed, which a line explains."""
 
     def old_keys_by_place(self) -> list[list[str]]:
+        """Return the old keys of each dict in the file."""
         return [self.old_keys]
 
     @abc.abstractmethod
     def convert(self) -> dict[Path, Content]:
-        """Check that nothing would be lost. Return the files to write, in order."""
+        """Check that nothing would be lost. Return the files to write, in order.
+
+        A new file differs in size from the old one. It gets the old one's time, and
+        tools such as rsync skip a file if both are the same.
+        """
 
 
 class Shard(Checkpoint):

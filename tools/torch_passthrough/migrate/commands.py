@@ -6,6 +6,7 @@ import itertools
 import os
 import shutil
 import stat
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
@@ -13,9 +14,10 @@ from tqdm import tqdm
 
 from ..errors import PassthroughError
 from ..files import discard, leftovers, short_name, sync_folder
-from . import own_children
+from .adapter_config import AdapterConfig, WEIGHTS
 from .base import Checkpoint, reading
 from .dcp import DcpMetadata
+from .formats import recognise
 from .json_files import Index
 from .like import Example, NOUN
 from .output import Progress, write_file
@@ -29,14 +31,13 @@ from .replacing import (
 )
 from .report import count, describe, describe_skipped
 from .rules import Rule
-from .survey import followed, holds_weights, in_hub_cache, Survey
+from .survey import followed, holds_weights, Survey
 
 
 def _rules(like: Path | None) -> tuple[Callable[[Path], Rule], list[Path]]:
     """The rule for each file, and ``like`` if some of its names cannot be restored."""
     if like is None:
-        shards = functools.cache(own_children.of_shards)
-        return lambda path: Rule(shards(path.parent).get(path.name)), []
+        return lambda path: Rule(), []
     example = Example(like)
     for line in example.notices:
         print(line)
@@ -49,6 +50,10 @@ def check(
     exclude: Sequence[str] = (),
     like: Path | None = None,
 ) -> int:
+    """List the files that have old keys, and return the exit status.
+
+    It changes nothing, and goes on after an error, which it passes to ``complain``.
+    """
     rule_for, unsure = _rules(like)
     errors: set[str] = set()
     old = total = 0
@@ -69,7 +74,7 @@ def check(
                         for line in describe(found, rule_for(path).noun):
                             print(line)
             total += survey.inspected
-            unsure += survey.uninspected + survey.named_with_segment
+            unsure += survey.unsure
             for line in describe_skipped(survey):
                 print(line)
             survey.check_inspected()
@@ -83,25 +88,37 @@ def check(
     return 2 if errors else int(bool(old or unsure))
 
 
+def _rank(found: Checkpoint) -> int:
+    """Order the files so that a conversion which was killed can be run again.
+
+    An adapter's config needs the old names of its weights, so it comes before them.
+    An index comes after its shards.
+    """
+    if isinstance(found, AdapterConfig):
+        return 0
+    return 2 if isinstance(found, Index) else 1
+
+
 class _Plan:
     """The files to convert. Making it checks all that can be checked beforehand."""
 
     def __init__(self, survey: Survey, keep_last: bool = True) -> None:
         self.survey, self._keep_last = survey, keep_last
-        self.keys: dict[Path, int] = {}  # How many change in each file.
+        self.keys: dict[Path, int] = {}
+        """For each file that is to be converted, how many keys change."""
+        self.ranks: dict[Path, int] = {}
+        """Where each of them comes in the order. See :func:`_rank`."""
         self._noun = survey.rule_for(survey.root).noun
         self.lines: list[str] = []
         self.partly_converted: list[Path] = []
         self._last: dict[tuple[Path, tuple[int, ...]], Checkpoint] = {}
-        self._old: dict[Path, bool] = {}
         for folder, paths in itertools.groupby(survey.searched(), lambda p: p.parent):
             with taking_turns(folder):
                 for path in paths:
                     with survey.guarded(path):
                         self._add(path)
         survey.check_inspected()
-        self.partly_converted += survey.uninspected + survey.named_with_segment
-        self.paths = sorted(self._old, key=self._old.__getitem__)  # Indexes last.
+        self.partly_converted += survey.unsure
 
     def _add(self, path: Path) -> None:
         before = identity(path)
@@ -124,24 +141,25 @@ class _Plan:
             if found.old_keys:
                 found.convert()
                 self.keys[path] = len(found.old_keys)
-                self._old[path] = isinstance(found, Index)
+                self.ranks[path] = _rank(found)
                 if self._keep_last:  # A single file is then read only once.
                     self._last = {(path, before): found}
 
     def reopen(self, path: Path, now: tuple[int, ...]) -> Checkpoint | None:
         """The file, if it has to be converted. Another run may have done that."""
-        if path not in self._old:
+        if path not in self.ranks:
             return None
         found = self._last.get((path, now)) or self.survey.open(path)
         return found if found and found.old_keys else None
 
     def summarise(self, place: str, otherwise: str = "") -> None:
+        """Print what was found, and then what was done, or else ``otherwise``."""
         for path in self.survey.vanished:
             self.keys.pop(path, None)
         if self.keys:
             keys = count(sum(self.keys.values()), "key")
             last = f"Converted {keys} in {count(len(self.keys), 'file')}, {place}."
-        elif self.paths:
+        elif self.ranks:
             last = f"Nothing was left to convert in {self.survey.root}."
         else:
             end = "to convert" if self.partly_converted else "and needs no conversion"
@@ -150,6 +168,7 @@ class _Plan:
 
 
 def _status(plans: list[_Plan], others: list[Path]) -> int:
+    """Return 1, and say why, if an old name may be left after these conversions."""
     if paths := [path for plan in plans for path in plan.partly_converted] + others:
         print(
             f"Only partly converted: {count(len(paths), 'file')}, such as {paths[0]}. "
@@ -169,7 +188,16 @@ def _progress(paths: Iterable[Path]) -> Iterator[Progress]:
 
 
 def _copy_tree(plan: _Plan, top: Path, progress: Progress) -> None:
+    """Write the converted copy of the plan's file or folder to ``top``."""
     survey = plan.survey
+    copies: dict[object, Path] = {}  # For a file with several names, its first copy.
+
+    def link(source: object, target: Path) -> bool:
+        """Give an earlier copy one more name, if there is one and the disk allows."""
+        with contextlib.suppress(KeyError, OSError):
+            os.link(copies[source], target)
+            return True
+        return False
 
     def place(path: Path) -> Path:
         return top / path.relative_to(survey.root)
@@ -179,6 +207,12 @@ def _copy_tree(plan: _Plan, top: Path, progress: Progress) -> None:
         with reading(path):
             found = plan.reopen(path, before)
             contents = found.convert() if found else {}
+            if info.st_nlink > 1 and not path.is_symlink() and len(contents) < 2:
+                source = _conversion_of(info, found)
+                if link(source, place(path)):
+                    progress(info.st_size)
+                    return
+                copies[source] = place(path)
             for target, content in contents.items():
                 write_file(place(target), content, progress)
         if not contents:
@@ -232,6 +266,8 @@ def convert(
     exclude: Sequence[str] = (),
     like: Path | None = None,
 ) -> int:
+    """Write a converted copy, which appears whole or not at all. Return the status."""
+
     def refuse_if_taken() -> None:
         if os.path.lexists(destination):
             raise PassthroughError(
@@ -259,23 +295,52 @@ def convert(
     return _status([plan], unsure)
 
 
-def _refuse_shared(survey: Survey, path: Path) -> None:
+def _entry(path: Path) -> Path:
+    """Return the real place of ``path`` itself, even if it is a link."""
+    return path.parent.resolve() / path.name
+
+
+def _refuse_outside(surveys: list[Survey], path: Path) -> None:
     """A link to a file is replaced. A link to a folder would be written through."""
-    folder, named = path.parent.resolve(), Path(os.path.abspath(path.parent))
-    if in_hub_cache(folder) and (not in_hub_cache(named) or folder.name == "blobs"):
-        why = "is in a model hub's cache"
-    elif path != survey.root and not survey.owns(folder):
-        why = f"is reached through a link that leaves {survey.root}"
-    else:
-        return
-    raise PassthroughError(
-        f"{path} {why}. Nothing was changed. Convert a copy: migrate SRC DST"
-    )
+    if not any(survey.owns(_entry(path)) for survey in surveys):
+        raise PassthroughError(
+            f"{path} is reached through a link that leaves the folders that you named. "
+            "Nothing was changed. Convert a copy: migrate SRC DST"
+        )
+
+
+def _describers(
+    rule_for: Callable[[Path], Rule], folder: Path
+) -> dict[str, list[Path]]:
+    """For the name of a file in ``folder``, the JSON files that have its old names."""
+    result = defaultdict(list)
+    for path in folder.glob("*.json"):
+        with contextlib.suppress(OSError, PassthroughError):  # It was not named.
+            found = recognise(path, False, rule_for(path))
+            if isinstance(found, (AdapterConfig, Index)) and found.old_keys:
+                for name in found.shard_names if isinstance(found, Index) else WEIGHTS:
+                    result[name].append(path)
+    return result
+
+
+def _refuse_alone(path: Path, describers: list[Path], planned: set[Path]) -> None:
+    """Refuse a file whose index or config would no longer fit it."""
+    for other in describers:
+        if _entry(other) not in planned:
+            raise PassthroughError(
+                f"{path}: it has to be converted with {other.name}, which has its "
+                "names. Nothing was changed. Name its folder."
+            )
 
 
 def _content(info: os.stat_result) -> tuple[int, ...]:
     """Unlike ``identity``, this stays when one of a file's hard links is replaced."""
     return info.st_dev, info.st_ino, info.st_size, info.st_mtime_ns
+
+
+def _conversion_of(info: os.stat_result, found: Checkpoint | None) -> object:
+    """Return a value that is equal for two names only if they are to stay one file."""
+    return _content(info), hash(tuple(found.old_keys if found else ()))
 
 
 class _InPlace:
@@ -299,15 +364,17 @@ class _InPlace:
         return False
 
     def replace(self, plan: _Plan, path: Path) -> None:
+        """Convert one file, unless that has been done since the plan was made."""
         outcome = "Every file is whole, but some may not be converted yet."
         before, info, own = identity(path), path.stat(), path.lstat()
         folder, folder_info = path.parent.resolve(), path.parent.stat()
         with reading(path):
             if (found := plan.reopen(path, before)) is None:
+                del plan.keys[path]
                 return
             contents = found.convert()
         # A symbolic link becomes a file of its own.
-        source = (_content(own), hash(tuple(found.old_keys)))
+        source = _conversion_of(own, found)
         for target, content in contents.items():
             try:
                 for killed in self._leftovers(folder).pop(short_name(target.name), []):
@@ -331,13 +398,21 @@ class _InPlace:
 def convert_in_place(
     source: Path, *others: Path, exclude: Sequence[str] = (), like: Path | None = None
 ) -> int:
+    """Replace each file that has old keys, in one step. Return the exit status."""
     rule_for, unsure = _rules(like)
     roots = map(followed, (source, *others))
     surveys = [Survey(root, exclude=exclude, rule_for=rule_for) for root in roots]
     plans = [_Plan(survey, keep_last=not others) for survey in surveys]
-    work = [(plan, path) for plan in plans for path in plan.paths]
+    work = [(plan, path) for plan in plans for path in plan.ranks]
+    # A link comes after the files. If its target was among them, it stays a link.
+    work.sort(key=lambda item: (item[0].ranks[item[1]], item[1].is_symlink()))
+    planned = {_entry(path) for _, path in work}
+    describers = functools.cache(functools.partial(_describers, rule_for))
     for plan, path in work:
-        _refuse_shared(plan.survey, path)
+        if path == plan.survey.root:
+            _refuse_alone(path, describers(path.parent)[path.name], planned)
+        else:
+            _refuse_outside(surveys, path)
     with _progress(path for _, path in work) as progress:
         files = _InPlace(progress)
         for plan, path in work:

@@ -18,14 +18,13 @@ from .base import (
     check_merges,
     check_size,
     Checkpoint,
-    has_segment,
     MAX_PICKLE_BYTES,
     reading,
     Trail,
     truncated,
 )
+from .names import has_segment, SEGMENT
 from .output import Content, Span
-from .own_children import own_children
 from .pickled_keys import holds_names
 from .pickles import fingerprint, Node, Pickle
 from .rules import Rule
@@ -87,17 +86,11 @@ class DcpMetadata(Checkpoint):
         self._paths = fields.get("planner_data", Node("value"))
         self._items = [self._item(*pair) for pair in fields["storage_data"].pairs]
         self.data_files = self._check_data_files()
-        dicts = defaultdict(list)
-        for key, parts in self._paths.entries():
-            *place, name = [str(part.value) for part in parts.items] or [key]
-            dicts[tuple(place)].append(name)
-        for outer, names in dicts.items():  # Each shows only its own model's children.
-            rule.own |= {".".join((*outer, own)) for own in own_children(names)}
         # A dict that really has the key "_orig_mod" keeps it, as in a torch.save file.
         rename = rule.keys(())
         self._names = {key: rename(key) for key, _ in self._entries.entries()}
         for key, parts in self._paths.entries():
-            if any(part.value == "_orig_mod" for part in parts.items):
+            if any(SEGMENT in str(part.value).split(".")[-1] for part in parts.items):
                 self._names[key] = ".".join(self._new_parts(parts))
         old = [key for key, name in self._names.items() if name != key]
         self.left = [((), name) for name in self._names.values() if has_segment(name)]
@@ -200,5 +193,7 @@ class DcpMetadata(Checkpoint):
             values[info["offset"]] = start
             values[info["length"]] = objects.tell() - start
         files = {self.path.with_name(name): objects.getvalue()} if self._objects else {}
-        files[self.path] = self._pickle.edited(values)
+        metadata = self._pickle.edited(values)
+        is_same_size = len(metadata) == self.path.stat().st_size
+        files[self.path] = metadata + b"\0" * is_same_size  # It is never read.
         return {path: [data] for path, data in files.items()}

@@ -1,6 +1,5 @@
-"""The JSON files of a model folder that name weights: an index, a PEFT config."""
+"""The JSON files of a model folder that name weights, such as an index of shards."""
 
-import contextlib
 import json
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
@@ -11,13 +10,13 @@ from .base import (
     check_merges,
     Checkpoint,
     conflict,
-    has_segment,
     merging,
     reading,
     Shard,
     show,
     Trail,
 )
+from .names import clean, has_segment
 from .output import Content
 from .rules import Rule
 
@@ -73,17 +72,23 @@ def changed_ties(
 
 
 def check_ties(metadata: Mapping[str, Any], names: Collection[str], rule: Rule) -> None:
+    """Refuse two spellings of a tied name, unless they are tied to the same one."""
+
     def contents(value: Any) -> Any:
-        return rule.clean(value) if isinstance(value, str) and value in names else value
+        return clean(value) if isinstance(value, str) and value in names else value
 
-    check_merges(metadata.items(), contents, rule.clean)
+    check_merges(metadata.items(), contents, rule.keys(()))
 
 
-def _dumped(content: Any) -> Content:
-    return [json.dumps(content, indent=2).encode(), b"\n"]
+def dumped(content: Any, path: Path) -> Content:
+    """Return the JSON that is to replace ``path``, in another size than that has."""
+    data = json.dumps(content, indent=2).encode() + b"\n"
+    return [data, b"\n"] if len(data) == path.stat().st_size else [data]
 
 
 class Index(Checkpoint):
+    """The file that says which shard holds which key."""
+
     def __init__(self, path: Path, content: dict[str, Any], rule: Rule) -> None:
         self.path, self._content, self._rule = path, content, rule
         self._map: dict[str, str] = content["weight_map"]
@@ -92,7 +97,6 @@ class Index(Checkpoint):
         metadata = content.get("metadata")
         self._metadata = metadata if isinstance(metadata, dict) else {}
         self.old_keys, self.places = [], []
-        rule.learn(self._map)
         self._rename = rule.keys(())
         for field, old in (
             ("weight_map", [key for key in self._map if self._rename(key) != key]),
@@ -117,7 +121,7 @@ class Index(Checkpoint):
         for shard in shards:
             with reading(shard.path):
                 keys += [(key, shard) for key in shard.keys()]
-        for (key, shard), *others in merging(keys, self._rule.clean):
+        for (key, shard), *others in merging(keys, self._rename):
             for other_key, other in others:
                 if other.contents(other_key) != shard.contents(key):
                     raise conflict(
@@ -127,7 +131,7 @@ class Index(Checkpoint):
 
     def convert(self) -> dict[Path, Content]:
         check_ties(self._metadata, self._map, self._rule)
-        return {self.path: _dumped(self._converted())}
+        return {self.path: dumped(self._converted(), self.path)}
 
 
 class OtherText(Checkpoint):
@@ -138,54 +142,3 @@ class OtherText(Checkpoint):
 
     def convert(self) -> dict[Path, Content]:
         return {}
-
-
-class AdapterConfig(Checkpoint):
-    """PEFT's config. Any string in it may be a module's name, or a pattern for one."""
-
-    def __init__(self, path: Path, content: dict[str, Any], rule: Rule) -> None:
-        self.path, self._content, self._rule = path, content, rule
-        old = [
-            (trail, text)
-            for trail, text in strings_in(content)
-            if rule.settings(trail[:1])(text) != text
-        ]
-        mapping = content.get("auto_mapping")
-        if isinstance(mapping, dict) and "OptimizedModule" in mapping.values():
-            # PEFT took the wrapper for the base model's class.
-            old.append((("auto_mapping",), "OptimizedModule"))
-            self._content = {**content, "auto_mapping": self._base_class()}
-            if self._content["auto_mapping"] is None:
-                self.note = (
-                    "auto_mapping names the wrapper, and not the model's class, so a "
-                    "conversion clears it. To use AutoPeftModel, set task_type"
-                )
-        self.old_keys = [name for _, name in old]
-        self.places = list(dict.fromkeys(show(trail[:1]) for trail, _ in old))
-        self.left = segments_in(self._converted(self._content, check=False))
-
-    def _base_class(self) -> dict[str, str] | None:
-        """The class that the base model's own config gives, if that is on this disk."""
-        config = Path(str(self._content.get("base_model_name_or_path")), "config.json")
-        with contextlib.suppress(OSError, ValueError):
-            match json.loads(config.read_bytes()):
-                case {"architectures": [str(name)]}:
-                    return {"base_model_class": name, "parent_library": "transformers"}
-        return None
-
-    def _converted(self, value: Any, check: bool, field: Trail = ()) -> Any:
-        rename = self._rule.settings(field)
-        if isinstance(value, list):
-            return [self._converted(item, check, field) for item in value]
-        if isinstance(value, dict):
-            items = [
-                (key, self._converted(item, check, field or (key,)))
-                for key, item in value.items()
-            ]
-            if check:
-                check_merges(items, lambda item: item, rename)
-            return {rename(key): item for key, item in items}
-        return rename(value) if isinstance(value, str) else value
-
-    def convert(self) -> dict[Path, Content]:
-        return {self.path: _dumped(self._converted(self._content, check=True))}

@@ -3,23 +3,25 @@
 import functools
 import re
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from ..errors import PassthroughError
-from .base import BadFile, Checkpoint, clean, show, Trail
+from .base import BadFile, Checkpoint, show, Trail
 from .json_files import Index
-from .own_children import own_children
+from .names import clean, clean_pattern, has_segment, own_children, readings, SEGMENT
 from .report import describe_left, describe_skipped
-from .rules import clean_pattern, NAME, Rename, Rule
+from .rules import NAME, Rename, Rule
 from .survey import Survey
 
 
 NOUN = "differently spelled key"
-_SEGMENT = "_orig_mod"
 # These wrap a module too. They are in the paths of _metadata, but not in keys.
 _LEVELS = ("_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 Names = dict[Trail, set[str]]
+# For the modules that an adapter selects, the fields of its config that do so.
+Selections = dict[frozenset[str], Mapping[str, Any]]
 
 
 def _clean_place(place: Trail) -> Trail:
@@ -39,11 +41,15 @@ class _Spelling:
 
     def __init__(self, names: Collection[str], modules: Collection[str] = ()) -> None:
         self._names = {*names, *modules}
-        self.own = own_children(names, [prefix[:-1] for prefix in modules])
+        self.own = own_children({prefix[:-1] for prefix in modules})
         self._kept = {clean(prefix, self.own) for prefix in self.own}
         self.known: dict[str, set[str]] = defaultdict(set)
+        """For each clean name, its spellings."""
         for name in names:
             self.known[self.clean(name)].add(name)
+        # The file to convert shows how a name was read, or that a child lost its name.
+        others = {reading: {name} for name in names for reading in readings(name)}
+        self.known = others | self.known
         self.wrappers: dict[tuple[str, ...], int] = {}
         """For the path of each module that has wrappers, their number."""
         self.words: dict[tuple[str, ...], str] = {}
@@ -53,18 +59,19 @@ class _Spelling:
             self.clean(prefix).removesuffix(f"{level}.")
             for prefix in modules
             for level in _LEVELS
-            if prefix.endswith(f"{level}.{_SEGMENT}.")
+            if prefix.endswith(f"{level}.{SEGMENT}.")
         }
         for name in self._names:
-            if _SEGMENT in name:
+            if SEGMENT in name:
                 self._add(name)
 
     def _add(self, name: str) -> None:
+        """Note the wrappers on the path to ``name``."""
         path: tuple[str, ...] = ()
         count, prefix = 0, ""
         for word in name.split(".")[:-1]:
             prefix += f"{word}."
-            if word == _SEGMENT and prefix not in self.own:
+            if word == SEGMENT and prefix not in self.own:
                 count += 1
                 self.wrappers[path] = max(count, self.wrappers.get(path, 0))
             elif word not in _LEVELS:
@@ -83,7 +90,7 @@ class _Spelling:
         count, prefix, result = self.wrappers.get(path, 0), "", list[str]()
         for word in name.split("."):
             if not is_inside(prefix):
-                result, count = result + [_SEGMENT] * count, 0
+                result, count = result + [SEGMENT] * count, 0
             prefix += f"{word}."
             if word not in _LEVELS:
                 path = (*path, word)
@@ -92,6 +99,7 @@ class _Spelling:
         return ".".join(result)
 
     def spell(self, name: str, otherwise: str) -> str:
+        """Return OLD's spelling of ``name``, or ``otherwise`` if OLD lacks it."""
         first, *others = sorted(self.known.get(self.clean(name), [otherwise]))
         if others:
             raise BadFile(
@@ -109,11 +117,17 @@ class _Recorder(Rule):
     def __init__(self) -> None:
         super().__init__()
         self.names: Names = defaultdict(set)
+        self.selections: Selections = {}
         self.patterns: list[tuple[Trail, str]] = []
 
     def _note(self, place: Trail, name: str) -> str:
+        dict_place = place[:-1] if place[-1:] == ("_metadata",) else place
         self.names[_clean_place(place)].add(name)
-        return self.clean(name)
+        return clean(name, self.own_at(dict_place))
+
+    def has_seen_segment(self) -> bool:
+        names = (name for place in self.names.values() for name in place)
+        return bool(self.selections or self.patterns or any(map(has_segment, names)))
 
     def keys(self, place: Trail) -> Rename:
         return functools.partial(self._note, place)
@@ -125,7 +139,7 @@ class _Recorder(Rule):
 
     def settings(self, place: Trail) -> Rename:
         def note(text: str) -> str:
-            if NAME.fullmatch(text) or text == _SEGMENT:
+            if NAME.fullmatch(text) or text == SEGMENT:
                 self._note(place, f"{text}.")
             elif clean_pattern(text) != text:
                 self.patterns.append((place, text))
@@ -133,9 +147,19 @@ class _Recorder(Rule):
 
         return note
 
+    def selection(
+        self, fields: Mapping[str, Any], modules: frozenset[str]
+    ) -> Mapping[str, Any]:
+        new_fields = super().selection(fields, modules)
+        if new_fields:
+            self.selections[modules] = fields
+        return new_fields
+
     def review(self, found: Checkpoint) -> None:
-        super().review(found)
-        found.left = list(dict.fromkeys([*found.left, *self.patterns]))
+        self.drop_own_children(found)
+        names = set().union(*self.names.values())
+        left = [item for item in found.left if item[1] not in names]
+        found.left = list(dict.fromkeys([*left, *self.patterns]))
 
 
 class _Like(Rule):
@@ -144,18 +168,24 @@ class _Like(Rule):
     noun = NOUN
     adds_segments = True
 
-    def __init__(self, old: Path, places: dict[Trail, _Spelling]) -> None:
+    def __init__(
+        self, old: Path, places: dict[Trail, _Spelling], selections: Selections
+    ) -> None:
         super().__init__()
-        self._old, self._places = old, places
+        self._old, self._places, self._selections = old, places, selections
         self._paths: set[str] = set()
         self._wrapped = {p: s for p, s in places.items() if s.wrappers or s.words}
         self._shared: set[Trail] = set()
         self._has_names = False
         self._unplaced: dict[Trail, str] = {}
 
-    def learn(self, keys: Collection[str], paths: Collection[str] = ()) -> None:
-        super().learn(keys, paths)
+    def learn(self, place: Trail, paths: Collection[str]) -> None:
+        super().learn(place, paths)
         self._paths.update(paths)
+
+    def _spelling_of_dict(self, metadata_place: Trail) -> _Spelling | None:
+        """Return the spelling of the dict whose ``_metadata`` is at this place."""
+        return self._places.get(_clean_place(metadata_place)[:-1])
 
     def has_place(self, place: Trail) -> bool:
         return _clean_place(place) in self._places
@@ -186,7 +216,7 @@ class _Like(Rule):
         return lambda name: spelling.spell(name, name)
 
     def paths(self, place: Trail) -> Rename:
-        if (spelling := self._places.get(_clean_place(place)[:-1])) is None:
+        if (spelling := self._spelling_of_dict(place)) is None:
             return lambda path: path
 
         def is_inside(prefix: str) -> bool:
@@ -196,14 +226,16 @@ class _Like(Rule):
 
         def rename(path: str) -> str:
             # One path can be a wrapper's module in OLD, and an own child in this file.
-            return spelling.with_wrappers(self.clean(_as_prefix(path)), is_inside)[:-1]
+            prefix = clean(_as_prefix(path), self.own_at(place[:-1]))
+            return spelling.with_wrappers(prefix, is_inside)[:-1]
 
         return rename
 
     def wrapper_paths(self, place: Trail, path: str) -> list[str]:
         words, paths = self.paths(place)(path).split("."), []
-        own = self._places.get(_clean_place(place)[:-1], _Spelling(())).own
-        while words[-1:] == [_SEGMENT] and ".".join([*words, ""]) not in own:
+        spelling = self._spelling_of_dict(place)
+        own = spelling.own if spelling else ()
+        while words[-1:] == [SEGMENT] and ".".join([*words, ""]) not in own:
             words.pop()
             paths.append(".".join(words))
         return paths[::-1]
@@ -211,6 +243,14 @@ class _Like(Rule):
     def settings(self, place: Trail) -> Rename:
         rename = self.other_keys(place)
         return lambda text: rename(f"{text}.")[:-1]
+
+    def selection(
+        self, fields: Mapping[str, Any], modules: frozenset[str]
+    ) -> Mapping[str, Any]:
+        """Take the fields of OLD's adapter, if that is on the same modules."""
+        if self._selections and modules not in self._selections:
+            self._unplaced[("target_modules",)] = str(fields["target_modules"])
+        return self._selections.get(modules, {})
 
     def parts(self, parts: Sequence[str]) -> list[str]:
         words, result = self.keys(())(".".join(parts)).split("."), []
@@ -268,6 +308,15 @@ class Example:
         self.is_partial = any(recorder.patterns for recorder in recorders.values())
         if not survey.inspected:
             raise PassthroughError(f"{old}: it has no checkpoint to take names from")
+        if not any(recorder.has_seen_segment() for recorder in recorders.values()):
+            raise PassthroughError(
+                f"{old}: it has no old key, so it cannot show where they go. Save one "
+                "checkpoint of the compiled model in mode `load`, and name that: "
+                "torch-passthrough run --mode load -- COMMAND"
+            )
+        self._selections: Selections = {}
+        for recorder in recorders.values():
+            self._selections |= recorder.selections
         self.notices += describe_skipped(survey)
         for path in (path for path in self._names if path.is_relative_to(old)):
             for end in set(_path_ends(path.relative_to(old))):
@@ -286,4 +335,4 @@ class Example:
                 place: _Spelling(found, names.get((*place, "_metadata"), ()))
                 for place, found in names.items()
             }
-        return _Like(self.old, self._places[files])
+        return _Like(self.old, self._places[files], self._selections)

@@ -38,8 +38,8 @@ class Span:
     def read(self) -> bytes:
         return b"".join(self.chunks())
 
-    def digest(self) -> bytes:
-        state = hashlib.sha256()
+    def digest(self, algorithm: str = "sha256") -> bytes:
+        state = hashlib.new(algorithm, usedforsecurity=False)
         for chunk in self.chunks():
             state.update(chunk)
         return state.digest()

@@ -5,7 +5,8 @@ import struct
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
 
-from .base import BadFile, check_merges, has_segment, MAX_NESTING, merging, show, Trail
+from .base import BadFile, check_merges, MAX_NESTING, merging, show, Trail
+from .names import has_segment
 from .pickles import encode, fingerprint, Node, Pickle
 from .rules import Rename, Rule
 
@@ -60,15 +61,15 @@ class PickledKeys:
         self.pickle, self._rule = pickle, rule
         self.renames: dict[Node, str] = {}
         self.has_module = False
-        self._dicts: list[Node] = []
+        self._dicts: list[tuple[Node, Rename]] = []
         self._metadata: dict[Node, Trail] = {}
         self._spelled: dict[Node, tuple[dict[Node, str], Trail]] = {}
         self._keys: list[tuple[Trail, str]] = []
         self._module_names: list[tuple[Trail, str]] = []
         self._strings = {pickle.root: trail}
         places = list(self._walk(trail))
-        for node, _, values_are_names in places:
-            self._learn(node, values_are_names)
+        for node, place, _ in places:
+            self._learn(node, place)
         for node, place, values_are_names in places:
             self._rename_in(node, place, values_are_names)
         # The keys, or failing those, the entries of a hand-stripped _metadata.
@@ -128,15 +129,12 @@ class PickledKeys:
                 elif has_segment(child.value):
                     self._strings.setdefault(child, place)
 
-    def _learn(self, node: Node, values_are_names: bool) -> None:
-        entries = dict(node.entries())
-        names = [key for key in entries if "._rebuild_" in str(entries[key].value)]
-        if values_are_names:
-            names = [item.value for item in node.items if item.kind == "str"]
-        metadata = node.attributes().get("_metadata", Node("value"))
-        self._rule.learn(names, dict(metadata.entries()))
+    def _learn(self, node: Node, trail: Trail) -> None:
+        """Show the rule what it needs to know about a dict before it names anything."""
+        if metadata := node.attributes().get("_metadata"):
+            self._rule.learn(trail, dict(metadata.entries()))
         if self._rule.adds_segments:
-            self._rule.scalars |= {k for k, v in entries.items() if _is_scalar(v)}
+            self._rule.scalars |= {k for k, v in node.entries() if _is_scalar(v)}
 
     def _rename(
         self, node: Node, trail: Trail, names: list[Node], rename: Rename
@@ -161,9 +159,11 @@ class PickledKeys:
             if old := self._rename(node, trail, keys, rename):
                 self._module_names += [(trail, name) for name in old]
                 self._metadata[node] = trail
-        elif keys and (old := self._rename(node, trail, keys, self._rule.keys(trail))):
-            self._keys += [(trail, name) for name in old]
-            self._dicts.append(node)
+        elif keys:
+            rename = self._rule.keys(trail)
+            if old := self._rename(node, trail, keys, rename):
+                self._keys += [(trail, name) for name in old]
+                self._dicts.append((node, rename))
         if values_are_names:
             values = [*node.items, *(value for _, value in node.pairs)]
             old = self._rename(node, trail, values, self._rule.keys(trail))
@@ -171,7 +171,7 @@ class PickledKeys:
 
     def _paths(self, metadata: Node, trail: Trail) -> Rename:
         """The entry of a wrapper stays, if that is where the rule wants one."""
-        rename, own = self._rule.paths(trail), self._rule.own
+        rename, own = self._rule.paths(trail), self._rule.own_at(trail[:-1])
         paths = {path for path, _ in metadata.entries() if f"{path}." not in own}
 
         def rename_unless_done(path: str) -> str:
@@ -185,8 +185,8 @@ class PickledKeys:
         """The converted pickle. Of two equal entries for a key, loading keeps one."""
         raw: dict[tuple[int, int], bytes] = defaultdict(bytes)
         contents = functools.partial(fingerprint, storage=storage)
-        for node in self._dicts:
-            check_merges(node.entries(), contents, self._rule.clean)
+        for node, rename in self._dicts:
+            check_merges(node.entries(), contents, rename)
         for node, trail in self._metadata.items():
             renamed = [(key, entry) for key, entry in node.pairs if key in self.renames]
             for key, _ in renamed:

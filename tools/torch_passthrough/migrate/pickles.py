@@ -15,7 +15,8 @@ from collections.abc import Callable, Container, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from .base import BadFile, check_size, has_segment, MAX_NESTING, MAX_PICKLE_BYTES
+from .base import BadFile, check_size, MAX_NESTING, MAX_PICKLE_BYTES
+from .names import has_segment
 
 
 Matters = Callable[[str], bool]

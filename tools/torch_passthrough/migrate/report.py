@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from .base import Checkpoint, show
+from .names import SEGMENT
 from .survey import Survey
 
 
@@ -20,6 +21,7 @@ def _first(places: Sequence[str]) -> str:
 
 
 def describe(checkpoint: Checkpoint, noun: str) -> Iterator[str]:
+    """Yield the lines about one file: what changes in it, and what is left."""
     path, keys = checkpoint.path, checkpoint.old_keys
     if keys:
         found = f"{count(len(keys), noun)}, such as {keys[0]!r}"
@@ -34,12 +36,12 @@ def describe(checkpoint: Checkpoint, noun: str) -> Iterator[str]:
 def _quote(text: str | bytes) -> str:
     """A long text, such as a checkpoint in bytes, is shown from its segment on."""
     data = text if isinstance(text, str) else bytes(text).decode("latin-1")
-    start = data.index("_orig_mod") if "_orig_mod" not in data[:200] else 0
+    start = data.index(SEGMENT) if SEGMENT not in data[:200] else 0
     return repr(text[start : start + 200])
 
 
 def describe_left(checkpoint: Checkpoint, outcome: str) -> Iterator[str]:
-    # The elements of one list share a line.
+    """Yield a notice for each string that is left. Those in one list share a line."""
     path, groups = checkpoint.path, defaultdict(list)
     for trail, text in checkpoint.left:
         groups[tuple(s for s in trail if not isinstance(s, int))].append((trail, text))
@@ -52,12 +54,15 @@ def describe_left(checkpoint: Checkpoint, outcome: str) -> Iterator[str]:
 
 
 def describe_skipped(survey: Survey) -> Iterator[str]:
+    """Yield a line for each path that was not searched or cannot be converted."""
     for path in survey.excluded:
         yield f"{path}: excluded, and left as it is"
     for path in survey.unreadable:
         yield f"{path}: it cannot be read, so the copy does not have it"
     for path in survey.uninspected:
         yield f"{path}: not inspected: it may be a checkpoint, in another format"
+    for path in survey.store_objects:
+        yield f"{path}: notice: it keeps its keys, since it is a store's object"
     for path in survey.named_with_segment[:_MOST]:
         yield f"{path}: notice: its name has _orig_mod, and names of files never change"
     if len(survey.named_with_segment) > _MOST:

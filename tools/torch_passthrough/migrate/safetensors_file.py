@@ -37,7 +37,6 @@ class SafetensorsFile(Shard):
         self._tensors: dict[str, Any] = header
         self._spans = {name: self._span(name, 8 + length) for name in header}
         self._check_layout(8 + length, size)
-        rule.learn(header)
         rule.scalars |= {name for name in header if not header[name].get("shape")}
         names = [name for name in header if self._rename(name) != name]
         listed = [*self._sharding(), *self._listed_names()]
@@ -103,7 +102,7 @@ class SafetensorsFile(Shard):
         return entry.get("dtype"), entry.get("shape"), self._spans[name].digest()
 
     def convert(self) -> dict[Path, Content]:
-        check_merges([(k, k) for k in self.keys()], self.contents, self._rule.clean)
+        check_merges([(k, k) for k in self.keys()], self.contents, self._rename)
         check_ties(self._metadata, self._tensors, self._rule)
         check_ties(self._sharding(), (), self._rule)
         # The format allows no gaps, so data closes up over a merged duplicate.
@@ -125,6 +124,8 @@ class SafetensorsFile(Shard):
             header[key] = {**self._tensors[name], "data_offsets": offsets[name]}
         text = json.dumps(header, separators=(",", ":")).encode()
         text += b" " * (-len(text) % 8)
+        if 8 + len(text) + position == self.path.stat().st_size:
+            text += b" " * 8
         check_size("converted header", len(text), MAX_HEADER_BYTES)
         data = itertools.chain.from_iterable(span.chunks() for span in spans)
         return {self.path: itertools.chain([struct.pack("<Q", len(text)), text], data)}

@@ -6,15 +6,18 @@ import itertools
 import os
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from ..errors import PassthroughError
 from ..files import STAGED_SUFFIX
-from .base import BadFile, Checkpoint, has_segment, reading, Shard
-from .formats import has_our_name, may_hold_old_names, recognise
+from .base import BadFile, Checkpoint, reading, Shard
+from .formats import recognise
 from .json_files import Index, OtherText
+from .names import has_segment
+from .other_files import has_our_name, may_hold_old_names
 from .rules import Rule
+from .stores import is_store_object
 
 
 # Version control, package managers and a hub's cache keep their own files here.
@@ -30,17 +33,14 @@ def _is_readable(path: Path) -> bool:
     return os.access(path, os.R_OK | (os.X_OK if path.is_dir() else 0))
 
 
-def in_hub_cache(path: Path) -> bool:
-    return any(part.startswith("models--") for part in path.parts)
-
-
 def followed(path: Path) -> Path:
-    """The file that a link stands for, unless a cache or version control owns that."""
-    if not (path.is_symlink() and path.is_file()):
+    """Return the file that a named link stands for, if that is in the same folder."""
+    if not (path.is_symlink() and path.is_file()) or is_store_object(path):
         return path
     target = path.resolve()
-    is_shared = in_hub_cache(target) or not _NOT_SEARCHED.isdisjoint(target.parts)
-    return path if is_shared else target
+    if target.parent != path.parent.resolve() or is_store_object(target):
+        return path
+    return path.with_name(target.name)
 
 
 def holds_weights(path: Path) -> bool:
@@ -66,22 +66,33 @@ class Survey:
         self.folders: list[Path] = []
         self.links: dict[Path, Path | None] = {}
         """Links that stay links, with their targets. None is broken."""
-        self.files: dict[Path, bool] = {}  # Whether each is searched for keys.
+        self.files: dict[Path, bool] = {}
+        """For each file, whether it is searched for keys."""
         self.special: list[Path] = []
         self.excluded: list[Path] = []
-        self.unreadable: list[Path] = []  # Not searched, and left out of a copy.
+        self.unreadable: list[Path] = []
+        """These are not searched, and are left out of a copy."""
         self.uninspected: list[Path] = []
         self.named_with_segment: list[Path] = []
-        self.vanished: list[Path] = []  # Checkpoints that a running job removed.
+        self.store_objects: list[Path] = []
+        """Those that may have old keys. They are never rewritten."""
+        self.vanished: list[Path] = []
+        """Checkpoints that a running job removed."""
         self.inspected = 0
         self._has_metadata = functools.cache(lambda f: any(f.glob("*.metadata")))
         self._links_to: dict[Path, list[Path]] = defaultdict(list)
+        self._is_object = functools.cache(is_store_object)
         if root.is_dir():
             self._walk(root, (), searched=True)
         elif root.is_file():
             self.files[root] = not self._excludes(root)
         else:
             raise PassthroughError(f"{root}: it is neither a file nor a folder")
+
+    @property
+    def unsure(self) -> list[Path]:
+        """The paths that may keep an old name, though no checkpoint of ours says so."""
+        return self.uninspected + self.named_with_segment + self.store_objects
 
     @contextmanager
     def guarded(self, path: Path) -> Iterator[None]:
@@ -102,12 +113,12 @@ class Survey:
         """Whether a resolved path is inside the root, and is ours to change."""
         if not target.is_relative_to(self._real_root):
             return False
-        return _NOT_SEARCHED.isdisjoint(target.relative_to(self._real_root).parts)
+        parts = target.relative_to(self._real_root).parts
+        return _NOT_SEARCHED.isdisjoint(parts) and not self._is_object(target)
 
     def _excludes(self, path: Path) -> bool:
         names = (path.name, path.relative_to(self.root).as_posix(), path.as_posix())
-        globs = (Path(glob).as_posix() for glob in self._exclude)
-        if any(fnmatch.fnmatch(name, glob) for glob in globs for name in names):
+        if any(fnmatch.fnmatch(n, glob) for glob in self._exclude for n in names):
             self.excluded.append(path)
             return True
         return False
@@ -136,6 +147,7 @@ class Survey:
                     self._add(path, (*above, resolved), search)
 
     def _add(self, path: Path, above: tuple[Path, ...], searched: bool) -> None:
+        """Sort one entry. A link that may not be followed counts as a file itself."""
         if path.is_symlink():
             if not path.exists():
                 if searched and holds_weights(path):
@@ -144,9 +156,10 @@ class Survey:
                 return
             target = path.resolve()
             inside = target.is_relative_to(self._real_root)
-            if self.owns(target) or (inside and not searched):
+            is_left_alone = not searched or self._is_object(path)
+            if self.owns(target) or (inside and is_left_alone):
                 self.links[path] = own = self.root / target.relative_to(self._real_root)
-                self._links_to[own] += [path] * searched
+                self._links_to[own] += [path] * (not is_left_alone)
                 return
             if path.is_dir() and self._is_excluded(path):
                 self.links[path] = target
@@ -164,6 +177,7 @@ class Survey:
         return [path for path, searched in self.files.items() if searched]
 
     def open(self, path: Path) -> Checkpoint | None:
+        """Return the file as a checkpoint, or None if it is no checkpoint."""
         if path.suffix.lower() == ".distcp":
             if path == self.root or not self._has_metadata(path.parent):
                 raise PassthroughError(
@@ -181,6 +195,10 @@ class Survey:
 
     def inspect(self, path: Path) -> Checkpoint | None:
         """Open a file for the first time: count it, and check what it points to."""
+        if self._is_object(path) and not (self._for_copy and path == self.root):
+            if self._may_have_old_keys(path):
+                self.store_objects.append(path)
+            return None
         found = self.open(path)
         if found is None or isinstance(found, OtherText):
             if not found and path.suffix != ".distcp" and may_hold_old_names(path):
@@ -194,7 +212,15 @@ class Survey:
                     self.open_shard(found, shard)
         return found
 
+    def _may_have_old_keys(self, path: Path) -> bool:
+        """For a store's object, which lacks the neighbours that its format may need."""
+        with suppress(PassthroughError):
+            if found := recognise(path, False, self.rule_for(path)):
+                return bool(found.old_keys)
+        return may_hold_old_names(path)
+
     def check_inspected(self) -> None:
+        """Refuse to call a folder clean if all of its checkpoints are unreadable."""
         if self.uninspected and not self.inspected:
             raise PassthroughError(
                 f"{self.root}: nothing in it could be inspected. These are in formats "
@@ -202,16 +228,15 @@ class Survey:
             )
 
     def shard_sets(self, index: Index) -> list[list[Path]]:
-        """The index's shards, beside each name that it has. In a cache, it has many."""
-        names = list(self._links_to.get(index.path, []))
-        if index.path.parent.name != "blobs" or not in_hub_cache(index.path.resolve()):
-            names.append(index.path)
+        """Return the index's shards, beside it and beside each link to it."""
+        names = [*self._links_to.get(index.path, []), index.path]
         sets = []
         for folder in (name.parent for name in names):
             shards = [folder / name for name in index.shard_names]
             missing = [shard for shard in shards if not shard.is_file()]
+            # A hub fetches only the files that are used, and a new save may not shard.
             if missing == shards and (
-                in_hub_cache(folder.absolute())
+                self._is_object(index.path.resolve())
                 or any(any(folder.glob(name)) for name in _UNSHARDED)
             ):
                 continue
@@ -222,12 +247,15 @@ class Survey:
         return sets
 
     def open_shard(self, index: Index, path: Path) -> Shard:
+        """Open a shard. Refuse if it has old keys, and would not be converted."""
         shard = recognise(path, True, self.rule_for(path))
         with reading(index.path):
             if not isinstance(shard, Shard):
                 raise BadFile(f"the shard {path} holds no weights")
             stored = self.links.get(path) or path
             is_converted = self.files.get(stored) or self.root == index.path
+            if shard.old_keys and self._is_object(stored):
+                raise BadFile(f"the shard {path} is a store's object")
             if shard.old_keys and not is_converted:
                 if self._is_excluded(stored):
                     raise BadFile(f"the shard {path} is excluded")

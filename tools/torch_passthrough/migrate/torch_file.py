@@ -8,6 +8,7 @@ from pathlib import Path
 
 from .archive import read_records, Record, write_records
 from .base import BadFile, MAX_PICKLE_BYTES, Shard, Trail, truncated
+from .names import has_segment
 from .output import Content, Span
 from .pickled_keys import PickledKeys
 from .pickles import fingerprint, Node, Pickle
@@ -73,7 +74,7 @@ class ZipFile(_TorchFile):
             self.note = f"{_MODULE_NOTE} (TorchScript)"
             return
         data = self._records["data.pkl"].read()
-        if rule.adds_segments or b"_orig_mod" in data or b"OptimizedModule" in data:
+        if rule.adds_segments or has_segment(data) or b"OptimizedModule" in data:
             self._scan()
 
     @functools.cached_property
@@ -97,9 +98,13 @@ class ZipFile(_TorchFile):
 
     def convert(self) -> dict[Path, Content]:
         old = self._records["data.pkl"]
-        new = Record.of(old.name, self._keys.convert(self._digest))
+        data, alignment = self._keys.convert(self._digest), self._alignment()
+        if abs(len(data) - old.size) < alignment:
+            # Padding could make up for the change. No reader goes past a pickle's end.
+            data = data.ljust(old.size + alignment, b"\0")
+        new = Record.of(old.name, data)
         records = [new if record is old else record for record in self._listing]
-        return {self.path: write_records(records, self._alignment())}
+        return {self.path: write_records(records, alignment)}
 
 
 class LegacyFile(_TorchFile):
@@ -146,8 +151,10 @@ class LegacyFile(_TorchFile):
         return self._storages.get(key)
 
     def convert(self) -> dict[Path, Content]:
-        data = self._head + self._keys.convert(self._digest)
-        return {self.path: itertools.chain([data], self._tail.chunks())}
+        data = self._keys.convert(self._digest)
+        if len(data) == len(self._keys.pickle.data):
+            data = b"\x80\x02" + data  # A pickle may state its protocol twice.
+        return {self.path: itertools.chain([self._head, data], self._tail.chunks())}
 
 
 def _is_storage(node: Node) -> bool:

@@ -24,14 +24,18 @@ from .switch import Switch, VARIABLE
 from .tree import imported_root, installed_root, State, Tree
 
 
-Step = tuple[Path, bytes | None]  # A file and its next content. None removes it.
+Step = tuple[Path, bytes | None]
+"""A file and its next content. None removes it."""
 _WAYS_OUT = {
     **dict.fromkeys(
         (errno.EACCES, errno.EPERM, errno.EROFS),
-        "Ask the install's owner, or use `torch-passthrough run -- COMMAND`.",
+        "Ask the install's owner, or leave it as it is and use "
+        "`torch-passthrough run -- COMMAND`.",
     ),
-    **dict.fromkeys((errno.ENOSPC, errno.EDQUOT), "Free some disk space."),
-    errno.EFBIG: "Raise the limit on file sizes (ulimit -f).",
+    **dict.fromkeys(
+        (errno.ENOSPC, errno.EDQUOT), "Free some disk space and try again."
+    ),
+    errno.EFBIG: "Raise the limit on file sizes (ulimit -f) and try again.",
 }
 
 
@@ -69,9 +73,10 @@ def _step(path: Path, content: bytes | None) -> Iterator[None]:
             yield
             _remove(path)
             return
-        if not path.parent.exists():
-            path.parent.mkdir()
-            copy_access(path.parents[1], path.parent)
+        for folder in reversed(path.parents):
+            if not folder.exists():
+                folder.mkdir()
+                copy_access(folder.parent, folder)
         with replacing(path) as new:
             with open(new, "xb") as file:
                 file.write(content)
@@ -89,16 +94,21 @@ def _step(path: Path, content: bytes | None) -> Iterator[None]:
         raise
 
 
+def _remove_empty(folders: set[Path]) -> None:
+    """Remove those of the patch's own folders that are empty, inner ones first."""
+    for folder in sorted(folders, reverse=True):
+        with contextlib.suppress(OSError):
+            folder.rmdir()
+
+
 def _take(steps: list[Step]) -> None:
-    """Everything is written before any rename."""
+    """Take the steps in order. Everything is written before any rename."""
     try:
         with contextlib.ExitStack() as stack:
             for step in reversed(steps):
                 stack.enter_context(_step(*step))
     finally:
-        for path, _ in steps:
-            with contextlib.suppress(OSError):
-                path.parent.rmdir()  # The patch's own package, if it is empty.
+        _remove_empty({path.parent for path, _ in steps})
 
 
 def _commit(steps: list[Step]) -> None:
@@ -121,13 +131,14 @@ def _commit(steps: list[Step]) -> None:
 
 @contextlib.contextmanager
 def _opened(target: Path | None) -> Iterator[Tree]:
+    """Lock the torch, and clear away what a killed command left in it."""
     root = target or installed_root()
     with locked(root / "torch"):
         tree = Tree(root, Patch.load())
-        for folder in {(tree.root / name).parent for name in [*tree.current, RECORD]}:
+        folders = {(tree.root / name).parent for name in [*tree.current, RECORD]}
+        for folder in folders:
             discard_leftovers(folder)
-            with contextlib.suppress(OSError):
-                folder.rmdir()
+        _remove_empty(folders)
         yield tree
 
 
@@ -156,6 +167,7 @@ def _report(verb: str, tree: Tree, steps: list[Step]) -> None:
 
 
 def apply(target: Path | None, mode: str | None = None) -> None:
+    """Patch the torch in ``target``, or the installed one, and keep the record."""
     with _opened(target) as tree:
         if tree.record is None and tree.state is State.PATCHED:
             if mode:
@@ -199,6 +211,7 @@ def apply(target: Path | None, mode: str | None = None) -> None:
 
 
 def revert(target: Path | None) -> None:
+    """Restore each file that the record lists, and remove the record."""
     with _opened(target) as tree:
         if tree.record is None:
             if tree.state is not State.STOCK:

@@ -200,6 +200,7 @@ def enter(folder: Path) -> None:
 
 
 def activate(mode: str | None = None) -> None:
+    """See :func:`torch_passthrough.activate`."""
     if mode is not None:
         switch.check_mode(mode)
     advice = (

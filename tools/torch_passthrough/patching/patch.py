@@ -38,7 +38,8 @@ def split_lines(content: bytes) -> list[str]:
 class Hunk(NamedTuple):  # Importing dataclasses would slow `run`.
     before: tuple[str, ...]
     after: tuple[str, ...]
-    optional: bool = False  # It edits code that only some versions of torch have.
+    optional: bool = False
+    """It edits code that only some versions of torch have."""
 
 
 def parse_hunks(path: Path) -> list[Hunk]:

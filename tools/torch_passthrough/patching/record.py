@@ -19,8 +19,10 @@ def digest(content: bytes) -> str:
 
 
 class Entry(NamedTuple):
-    original: bytes | None  # The stock file, or None for one that the patch adds.
-    written: list[str]  # Digests of what ``apply`` wrote, the newest last.
+    original: bytes | None
+    """The stock file, or None for a file that the patch adds."""
+    written: list[str]
+    """Digests of what ``apply`` wrote, the newest last."""
 
 
 class Record(NamedTuple):

@@ -36,7 +36,10 @@ def with_default(source: bytes, mode: str) -> bytes:
 
 
 class Switch(NamedTuple):
-    values: list[str]  # The first commits of the upstream series do not have "1".
+    """The modes that a torch has."""
+
+    values: list[str]
+    """The first commits of the upstream series do not have "1"."""
     default: str
 
     @classmethod
