@@ -10,6 +10,7 @@ import pickle
 import random
 import subprocess
 import sys
+import unittest
 from collections import OrderedDict
 
 import torch
@@ -141,6 +142,15 @@ class TestMatching(CompiledTestCase):
         self.assertEqual(file["a"]["w"], 1)
         self.assertTrue(file["a"] is file["b"][1][0] is file["c"].model)
         self.assertTrue(type(file) is dict and file["self"] is file)
+
+    @unittest.skipUnless(torch.distributed.is_available(), "needs torch.distributed")
+    def test_part_of_a_distributed_checkpoint(self):
+        from torch.distributed.checkpoint import save, state_dict_loader
+
+        build("root")
+        save({"model": tensors(f"{OLD}a", f"{OLD}b")}, checkpoint_id=self.folder)
+        load = state_dict_loader._load_state_dict_from_keys
+        self.assertEqual(load("model.b", checkpoint_id=self.folder)["model"]["b"], 2)
 
     def test_as_any_dict(self):
         build("root")

@@ -19,7 +19,18 @@ IDENTITY = {
 }
 # `nox -s series` runs every exported test after each commit.
 EVERY_TEST = bool(os.environ.get("SERIES_TESTS"))
-OWN_TESTS = ["parameter_names", "load_hooks", "either_spelling", "proxy", "state_dict"]
+# For each commit, a file of tests that it adds, and some quick ones in it.
+OWN_TESTS = {
+    "test_flat_parameter_names": "",
+    "test_optimizer_names": "",
+    "test_load_with_hooks": "",
+    "test_override_state_dict": "TestOverrides",
+    "test_resume_either_spelling": "TestInOneProcess and directory",
+    "test_look_up_keys": "test_dicts_at_any_depth",
+    "test_use_old_names": "test_functional_call_writes_back",
+    "test_quantize_compiled_model": "test_compiled_layer_is_found",
+}
+FIRST_WITH_A_SWITCH, FIRST_WITH_CLEAN_KEYS = 3, 4
 UPSTREAM_TESTS = ("test/dynamo", "test/distributed")
 OUTSIDE = r"passthrough|peft|deepspeed|diffusers|lightning|accelerate|timm|tensordict"
 
@@ -76,19 +87,23 @@ def test_series(checkout, tmp_path, cli, capsys):
         added = "\n".join(re.findall(r"^[+\w].*", Path(patch).read_text(), re.M))
         assert not re.findall(OUTSIDE, added, re.I)
         code, status = cli("status", "--target", checkout)
-        assert code == (number < len(OWN_TESTS))
-        assert number == 1 or "switch:   load" in status and "half" not in status
+        assert code == (number < FIRST_WITH_CLEAN_KEYS)
+        if number >= FIRST_WITH_A_SWITCH:
+            assert "switch:   load" in status and "half" not in status
         changed = git(
             checkout, "diff", "--name-only", "--diff-filter=d", "HEAD~"
         ).split()
-        assert any(re.fullmatch(rf"test/.*_{own}\.py", name) for name in changed)
+        (own_file,) = (name for name in changed if Path(name).stem == own)
         if EVERY_TEST:
             folders = [name for name in UPSTREAM_TESTS if (checkout / name).exists()]
             summary = python("-m", "pytest", "-q", *folders).splitlines()[-1]
             with capsys.disabled():  # Or else `cli` would take the line.
                 print(number, summary)
-        elif own == "load_hooks":
-            python("-m", "pytest", "test/dynamo/test_optimized_module_load_hooks.py")
+        else:
+            # In the mode that the tests need, they start no second process.
+            mode = "1" if 'runs_in("1")' in (checkout / own_file).read_text() else ""
+            words = ["-m", "pytest", own_file, "-k", OWN_TESTS[own]]
+            python(*words, TORCH_COMPILE_CLEAN_KEYS=mode)
         # No commit uses a name that only a later one has.
         edited = [name for name in changed if name in STOCK.patch.hunks]
         lint = ["-m", "ruff", "check", "--isolated", "--no-cache", "--select", "F821"]
@@ -122,7 +137,7 @@ def test_hunks_add_no_lint(site, cli):
 
     before = findings()
     cli("apply", "--target", site)
-    assert not findings() - before
+    assert findings() - before == Counter()
 
 
 def test_refusals(site, tmp_path):

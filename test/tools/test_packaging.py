@@ -76,7 +76,7 @@ def test_works_outside_the_checkout(sources, site, tmp_path, installer, source):
     assert "0 of 0" in call(command, "migrate", "--check", site, cwd=tmp_path)
 
 
-@pytest.mark.parametrize("source", ["wheel", slow("git")])
+@pytest.mark.parametrize("source", [slow("wheel"), "git"])
 def test_example_runs_outside_the_checkout(sources, tmp_path, source):
     python, packages = new_environment(tmp_path / "venv")
     install("uv", python, "install", *sources[source])

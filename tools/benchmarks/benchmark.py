@@ -118,7 +118,7 @@ def loads(mode: str) -> None:
     """Where a model lies in memory moves a time, so each is built several times."""
     models, sources = layouts(), layouts()
     saved = {name: as_on_stock(model).state_dict() for name, model in sources.items()}
-    results = defaultdict(list)
+    results: dict[str, list[float]] = defaultdict(list)
     for name, repeat in itertools.product(models, range(8)):
         # In mode 1, the dict that fits is the eager one.
         like = name if mode == "load" else "eager"

@@ -16,20 +16,22 @@ STAND_INS = Path(__file__).with_name("upstream_files")
 
 
 def _has(step: Step, name: str) -> bool:
-    return any(fnmatch(name, pattern) for pattern in step.files.split())
+    return any(fnmatch(name, pattern) for pattern in step.files)
+
+
+def _mentions(line: str, texts: list[str]) -> bool:
+    return any(text in line for text in texts)
 
 
 def _hunks_before(later: list[Step], name: str, hunks: list[Hunk]) -> Iterator[Hunk]:
-    texts = [text for step in later for file, text in step.hunks if file == name]
+    """Yield what a file has of its hunks, while the ``later`` steps are to come."""
+    later_hunks = [text for step in later for text in step.hunks.get(name, ())]
+    later_lines = [text for step in later for text in step.lines.get(name, ())]
     for hunk in hunks:
         added = [line for line in hunk.after if line not in hunk.before]
-        waiting = [line for line in added if any(text in line for text in texts)]
-        if not waiting:
-            yield hunk
-        elif len(waiting) < len(added) and added[0].startswith("from "):
-            # Imports share a hunk, but each comes with the code that uses it.
-            after = tuple(line for line in hunk.after if line not in waiting)
-            yield hunk._replace(after=after)
+        if not any(_mentions(line, later_hunks) for line in added):
+            after = (line for line in hunk.after if not _mentions(line, later_lines))
+            yield hunk._replace(after=tuple(after))
 
 
 def commits(base: Files, patch: Patch, tests: Files) -> Iterator[tuple[str, Files]]:

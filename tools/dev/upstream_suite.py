@@ -55,7 +55,7 @@ TESTS = {
 AT_EACH_COMMIT = ("test/dynamo/", "test/nn/", "test/test_nn.py")
 # These have to be edited when clean keys become the default.
 SPELLS_OLD_NAMES = "test/inductor/test_group_batch_fusion.py"
-COUNTS_THE_ROOTS_HOOK = "test_hooks_allowed_modules_compiles_self_contained"
+COUNTS_A_GLOBAL_HOOK_TWICE = "test_global_module_forward_pre_hook"
 PASSED = "passed"
 
 
@@ -172,7 +172,7 @@ def check(checkout: Path, scratch: Path) -> list[str]:
                 problems.append(f"{test} does not run, even on stock torch")
             for side, after in results.items():
                 for failure in newly_failing(before, after):
-                    if side != ends[-1] or COUNTS_THE_ROOTS_HOOK not in failure:
+                    if side != ends[-1] or COUNTS_A_GLOBAL_HOOK_TWICE not in failure:
                         problems.append(f"{test} {side}: {failure}")
     return problems
 

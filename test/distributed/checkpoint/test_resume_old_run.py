@@ -4,6 +4,7 @@
 
 import copy
 import sys
+from collections import OrderedDict
 from pathlib import Path
 from unittest import mock
 
@@ -111,7 +112,8 @@ class TestStateDictApi(CompiledTestCase):
             self.assertHasWeightsOf(model, seed=0)
 
     def test_both_spellings(self):
-        state = get_model_state_dict(model := build("root", seed=1))
+        state = OrderedDict(get_model_state_dict(model := build("root", seed=1)))
+        state._metadata = saved()._metadata
         state.update(with_old_keys(saved, "root"))
         with self.assertRaisesRegex(RuntimeError, "two spellings"):
             set_model_state_dict(build(seed=2), state)

@@ -1,6 +1,11 @@
-# TORCH_COMPILE_CLEAN_KEYS selects what wrappers do:
-#   0     They save old keys, and only the model's own spelling loads.
-#   load  They save old keys, and either spelling loads.
+"""Reads ``TORCH_COMPILE_CLEAN_KEYS``, which selects what wrappers do.
+
+``0``
+    They save old keys, and only the model's own spelling loads.
+``load``
+    They save old keys, and either spelling loads.
+"""
+
 import os
 
 

@@ -21,6 +21,8 @@ from .pytree_node import PytreeDict, register
 
 
 if TYPE_CHECKING:
+    from collections.abc import Callable
+
     from ..names.keys import StateDict
 
 
@@ -59,24 +61,37 @@ class _Saves(threading.local):
     ended = 0
 
 
-saves = _Saves()
+_saves = _Saves()
+
+
+def saves_for_wrapper(state_dict: Callable[..., Any]) -> Callable[..., Any]:
+    """Decorate the wrapper's ``state_dict``, so that its calls are counted."""
+
+    def counted(*args: Any, **kwargs: Any) -> Any:
+        _saves.begun += 1
+        try:
+            return state_dict(*args, **kwargs)
+        finally:
+            _saves.ended += 1
+
+    return counted
 
 
 def begin_save() -> int | None:
     """Return the mark to give to :func:`with_old_spellings` when the dict is full."""
-    return None if torch.compiler.is_compiling() else saves.ended
+    return None if torch.compiler.is_compiling() else _saves.ended
 
 
 def new_state_dict() -> StateDict:
     """Return the dict to fill. Inside a wrapper, that is one which needs no copy."""
-    if not torch.compiler.is_compiling() and saves.begun > saves.ended:
+    if not torch.compiler.is_compiling() and _saves.begun > _saves.ended:
         return Storage()
     return OrderedDict()
 
 
 def with_old_spellings(state_dict: StateDict, mark: int) -> StateDict:
     """Return a :class:`ModelDict`, if a wrapper has been saving since ``mark``."""
-    if saves.begun == mark:
+    if _saves.begun == mark:
         return state_dict
     own_children: dict[str, list[str]] = {}
     if mentions(OLD, dict.keys(state_dict)):
