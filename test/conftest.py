@@ -25,6 +25,7 @@ NEEDS_TORCH = {
     "test_input_of_a_traced_function_use_export": "2.7",
     "test_functional_call_in_a_full_graph": "2.7",
     "test_aot_compiled_wrapper_is_traced": "2.10",
+    "test_earlier_hook_is_in_the_top_frame": "2.8",
     "test_hook_changes_nothing_but_the_call_use_vmap": "2.13",
     # On the CPU, its eager twin fails in the backward pass.
     "test_fsdp2_finds_compiled_modules": "2.7",
@@ -76,8 +77,9 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("slow") and not TEST_WITH_SLOW:
             item.add_marker(pytest.mark.skip("slow: nox -s tests runs it"))
-        if torch.__version__ < (version := NEEDS_TORCH.get(item.name, "0")):
-            item.add_marker(pytest.mark.skip(f"needs torch {version}"))
+        for start, version in NEEDS_TORCH.items():
+            if item.name.startswith(start) and torch.__version__ < version:
+                item.add_marker(pytest.mark.skip(f"needs torch {version}"))
 
 
 @pytest.fixture(scope="session")

@@ -38,8 +38,8 @@ _TABLES = {
     "_backward_pre_hooks": [],
     "_backward_hooks": [],
 }
-# What a module's call reads to learn which hooks it runs.
-HOOK_ATTRIBUTES = {"_wrapper_hooks", *_TABLES}.union(*_TABLES.values())
+HOOK_TABLES = set(_TABLES).union(*_TABLES.values())
+_NO_HOOKS: dict[str, tuple[Any, ...]] = dict.fromkeys(HOOK_TABLES, ())
 
 
 class _Calls(threading.local):
@@ -64,18 +64,26 @@ def mark_as_wrappers(module: Module, handle: RemovableHandle) -> None:
     handle.extra_dict_ref += (weakref.ref(table),)
 
 
+def _wrapper_in_call(module: Module) -> ModuleProxy | None:
+    """Return ``module`` or its wrapper, if that is being called."""
+    for wrapper in calls.wrappers:
+        if wrapper is module or wrapper._orig_mod is module:
+            return wrapper
+    return None
+
+
 def select_hooks(
     module: Module, hooks: Iterable[tuple[int, Hook]]
 ) -> Iterable[tuple[int, Hook]]:
     """Of these hooks and their ids, return those that this call of ``module`` runs."""
-    for wrapper in calls.wrappers:
-        is_outside = wrapper is module
-        if is_outside or wrapper._orig_mod is module:
-            if wrapper._replaces_module:  # The module may never be called.
-                return hooks if is_outside else []
-            outside = module._wrapper_hooks or ()
-            return [item for item in hooks if (item[0] in outside) == is_outside]
-    return hooks
+    wrapper = _wrapper_in_call(module)
+    if wrapper is None:
+        return hooks
+    is_outside = wrapper is module
+    if wrapper._replaces_module:  # The module may never be called.
+        return hooks if is_outside else []
+    outside = module._wrapper_hooks or ()
+    return [item for item in hooks if (item[0] in outside) == is_outside]
 
 
 def hooks_in(module: Module, table: dict[int, Hook]) -> Iterable[Hook]:
@@ -88,27 +96,29 @@ def hooks_in(module: Module, table: dict[int, Hook]) -> Iterable[Hook]:
 class HooksToRun:
     """``Module._hooks_to_run``, which Dynamo traces and guards in place of the tables.
 
-    It shows a module as if it had only the hooks that it would run if it were called
-    now. So a graph does not depend on the hooks that run outside of it. The hooks are
-    numbered by position, so that equal modules share a graph, and below zero, so that
-    no number is a global hook's id.
+    During a wrapper's call, it has each table as a tuple of pairs, with only the hooks
+    that the module runs. So a graph does not depend on the hooks that run outside of
+    it. The hooks are numbered by position, so that equal modules share a graph, and
+    below zero, so that no number is a global hook's id. At other times, it is None.
     """
 
-    def __get__(self, module: Module | None, owner: type | None = None) -> Any:
-        if module is None:
-            return self
-        view: dict[str, Any] = {name: OrderedDict() for name in HOOK_ATTRIBUTES}
-        view["_wrapper_hooks"] = None  # There is nothing left to skip.
+    def __get__(
+        self, module: Module | None, owner: type | None = None
+    ) -> SimpleNamespace | None:
+        if module is None or _wrapper_in_call(module) is None:
+            return None
+        view = SimpleNamespace(**_NO_HOOKS)
+        tables = vars(view)
         for name, options in _TABLES.items():
             if not (table := getattr(module, name)):
                 continue
             selected = select_hooks(module, table.items())
             for position, (hook_id, hook) in enumerate(selected, 1):
-                view[name][-position] = hook
+                tables[name] += ((-position, hook),)
                 for option in options:
                     if hook_id in getattr(module, option):
-                        view[option][-position] = True
-        return SimpleNamespace(**view)
+                        tables[option] += ((-position, True),)
+        return view
 
 
 def call_inside(

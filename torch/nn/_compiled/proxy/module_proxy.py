@@ -108,6 +108,16 @@ class ModuleProxy(StandIn, Module):
         wrappers = (self, *calls.wrappers)
         return call_inside(wrappers, Module._call_impl, self, *args, **kwargs)
 
+    def _to_wrap_again(self) -> Module:
+        """Return what ``torch.compile(wrapper)`` wraps, so that its settings count."""
+        module = self._orig_mod
+        if self._has_assigned_forward:
+            # That has to be called too. Dynamo refuses a wrapper that has its marks.
+            unmarked = self._like_this(module)
+            unmarked._set_forward(self.forward)
+            return unmarked
+        return module._to_wrap_again() if isinstance(module, ModuleProxy) else module
+
     # Attributes
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -136,7 +146,7 @@ class ModuleProxy(StandIn, Module):
     # Identity
 
     @property
-    def __class__(self) -> type[Module]:
+    def __class__(self) -> type:
         """Let ``isinstance`` find the module, and FSDP2 or parametrize subclass it."""
         return self._orig_mod.__class__ if SEGMENT in _own_vars(self) else type(self)
 
@@ -149,7 +159,7 @@ class ModuleProxy(StandIn, Module):
 
     def __eq__(self, other: object) -> bool:
         """FSDP2 and global hooks look modules up in dicts, by either object."""
-        return unwrap(self) == unwrap(other)
+        return unwrap(self) == (unwrap(other) if isinstance(other, Module) else other)
 
     def __hash__(self) -> int:
         module = unwrap(self)
@@ -199,10 +209,13 @@ class ModuleProxy(StandIn, Module):
 
     # Copies
 
-    def _around(self, module: Module) -> ModuleProxy:
-        """Return a wrapper like this one, for a copy of its module."""
+    def _like_this(self, module: Module) -> ModuleProxy:
         make: Callable[..., ModuleProxy] = type(self)
-        clone = make(module, self.dynamo_ctx)
+        return make(module, self.dynamo_ctx)
+
+    def _around(self, module: Module) -> ModuleProxy:
+        """Return the wrapper for a copy of the module."""
+        clone = self._like_this(module)
         self._pass_forward_to(clone)
         return clone
 
