@@ -51,13 +51,9 @@ def compare(title: str, path: Path, target: nn.Module, expected: torch.Tensor) -
 TOKENS = torch.arange(32).reshape(4, 8)
 
 
-def main(path: Path) -> None:
-    model = compiled(seed=0)
-    if any("_orig_mod" in key for key in model.state_dict()):
-        sys.exit(f"Not patched. Use: torch-passthrough run -- python {sys.argv[0]}")
+def train(model: nn.Module, steps: range) -> None:
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-2)
-    print("Compiling, which can take a minute...", flush=True)
-    for step in range(5):
+    for step in steps:
         loss = nn.functional.cross_entropy(
             model(TOKENS).transpose(1, 2), (TOKENS + 1) % 32
         )
@@ -65,6 +61,14 @@ def main(path: Path) -> None:
         optimizer.step()
         optimizer.zero_grad()
         print(f"step {step}  loss {loss.item():.3f}")
+
+
+def main(path: Path) -> None:
+    model = compiled(seed=0)
+    if any("_orig_mod" in key for key in model.state_dict()):
+        sys.exit(f"Not patched. Use: torch-passthrough run -- python {sys.argv[0]}")
+    print("Compiling, which can take a minute...", flush=True)
+    train(model, range(5))
 
     expected, eager, fresh = model(TOKENS), Transformer(seed=1), compiled(seed=2)
     torch.save(model.state_dict(), path)
@@ -76,7 +80,8 @@ def main(path: Path) -> None:
     env = {**os.environ, "TORCH_COMPILE_CLEAN_KEYS": "0"}
     subprocess.run([sys.executable, __file__, str(path)], env=env, check=True)
     compare("old keys -> eager", path, Transformer(seed=3), expected)
-    compare("old keys -> compiled", path, compiled(seed=4), expected)
+    compare("old keys -> compiled", path, resumed := compiled(seed=4), expected)
+    train(resumed, range(5, 7))
 
     # Mode `load` keeps the old keys, and still reads a clean checkpoint.
     torch.save(model.state_dict(), path)

@@ -265,7 +265,10 @@ def random_run(seed):
     add_hooks(net)
     wrapper = torch.compile(net, backend=backend)
     add_hooks(net)
-    handles = add_hooks(hook_wrapper(wrapper, rng.choice(["idle", "pre_once", "once"])))
+    first_hook = rng.choice(["none", "idle", "pre_once", "once"])
+    handles = add_hooks(hook_wrapper(wrapper, first_hook))
+    # A wrapper's very first hook may cost one recompile, so it is not added later.
+    has_had_hook = first_hook != "none" or bool(handles)
     results = []
     for _ in range(3):
         x = X.clone().requires_grad_()
@@ -275,7 +278,7 @@ def random_run(seed):
         step = rng.randrange(3)
         if step == 0 and handles:
             handles.pop().remove()
-        elif step == 1:
+        elif step == 1 and has_had_hook:
             handles += add_hooks(wrapper)
         else:
             wrapper.forward = functools.partial(lambda f, x: f(x) + 1, wrapper.forward)

@@ -79,14 +79,6 @@ def parametrized(model):
     return sparse(model)
 
 
-def corrected(model):
-    result = static(copy.deepcopy(model))
-    for i in (1, 4, 6):
-        result[i] = compiled(result[i]) if hasattr(model[i], "_orig_mod") else result[i]
-    _correct_bias.bias_correction(model, result, [(X, None)], neval_batches=1)
-    return result
-
-
 CHANGES = [
     dynamic,
     fused,
@@ -96,7 +88,6 @@ CHANGES = [
     equalized,
     shadowed,
     parametrized,
-    corrected,
 ]
 
 
@@ -113,6 +104,30 @@ class TestQuantization(CompiledTestCase):
             model, twin = change(net(compiled)), change(net(lambda module: module))
             self.assertEqual(kinds(model), kinds(twin))
             self.assertEqual(model(X), twin(X), atol=0, rtol=0)
+
+    def test_bias_correction(self):
+        def corrected_bias(wrapper):
+            model = net(lambda module: module)
+            result = static(copy.deepcopy(model))
+            result[4] = wrapper(layer := result[4])
+            before = layer.bias().clone()
+            with torch.compiler.set_stance("force_eager"):
+                _correct_bias.bias_correction(
+                    model, result, [(X, None)], neval_batches=1
+                )
+            self.assertFalse(layer.bias().equal(before))
+            return layer.bias()
+
+        self.assertEqual(
+            corrected_bias(compiled), corrected_bias(lambda module: module)
+        )
+
+    def test_class_that_is_not_to_be_traced(self):
+        model = nn.Sequential(compiled(nn.Tanh()))
+        model.qconfig = quantization.default_qconfig
+        options = {"non_traceable_module_class": [nn.Tanh]}
+        quantization.propagate_qconfig_(model, prepare_custom_config_dict=options)
+        self.assertFalse(hasattr(model[0], "qconfig"))
 
     def test_data_sparsifier_finds_a_compiled_embedding(self):
         model = nn.Sequential(compiled(nn.Embedding(2, 2)))

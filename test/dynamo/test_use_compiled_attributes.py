@@ -6,6 +6,7 @@ import copy
 import inspect
 import os
 import sys
+from collections import OrderedDict
 from unittest import mock
 
 import torch
@@ -39,6 +40,7 @@ class Scaled(nn.Module):
 
 
 @runs_in("1")
+@instantiate_parametrized_tests
 class TestAttributes(CompiledTestCase):
     def test_vars(self):
         inner = nn.Dropout()
@@ -102,8 +104,11 @@ class TestAttributes(CompiledTestCase):
         torch.export.export(model, (X,), strict=False)
         self.assertIs(type(model(X)), torch.Tensor)
 
-    def test_patching_forward_for_a_while(self):
+    @parametrize("has_own_forward", [False, True])
+    def test_patching_forward_for_a_while(self, has_own_forward):
         model = torch.compile(Scaled(), backend=(counter := CompileCounter()))
+        if has_own_forward:
+            model._orig_mod.forward = lambda x: x + x
         with mock.patch.object(model, "forward", return_value=1):
             self.assertEqual(model(X), 1)
         self.assertEqual((model(X), counter.frame_count), (X * 2, 1))
@@ -313,7 +318,17 @@ class TestInsideCompiledCode(CompiledTestCase):
         with torch._dynamo.config.patch(enable_aot_compile=True):
             block = compiled(Scaled(), fullgraph=True)
             block._aot_compile([ModelInput((X,), {}, [])])
-        self.assertEqual(compiled(lambda x: block(x) + 1, fullgraph=True)(X), X * 2 + 1)
+            loaded = compiled(Scaled(), fullgraph=True)
+            loaded._load_aot_compiled_module(block._save_aot_compiled_module())
+        call = compiled(lambda module: module(X) + 1, fullgraph=True)
+        self.assertEqual([call(block), call(loaded)], [X * 2 + 1] * 2)
+
+    def test_module_with_a_child_named_orig_mod(self):
+        counter = CompileCounter()
+        block = compiled(nn.Sequential(OrderedDict(_orig_mod=Scaled())))
+        call = torch.compile(lambda x: block(x) + 1, backend=counter, fullgraph=True)
+        self.assertEqual([call(X), call(X)], [X * 2 + 1] * 2)
+        self.assertEqual(counter.frame_count, 1)
 
 
 if __name__ == "__main__":

@@ -144,6 +144,29 @@ def test_old_adapter_on_an_eager_model(tmp_path, has_head):
     assert same(adapter_logits(tmp_path), expected)
 
 
+def load_adapter_logits(folder, layout):
+    (model := llama(0, layout, tied=False)).load_adapter(str(folder))
+    return logits(model)
+
+
+def test_old_adapter_through_load_adapter(tmp_path):
+    expected = stock().run(write, "peft", "blocks", tmp_path)
+    assert same(load_adapter_logits(tmp_path, "blocks"), expected)
+    # An eager model cannot tell that the patch is there, or that one was compiled.
+    on_stock = stock().run(load_adapter_logits, tmp_path, "eager")
+    assert same(load_adapter_logits(tmp_path, "eager"), on_stock)
+    assert main(["migrate", "--in-place", str(tmp_path)]) == 0
+    assert same(load_adapter_logits(tmp_path, "eager"), expected)
+
+
+def test_going_back_with_an_example_from_load_mode(tmp_path):
+    expected = write("peft", "blocks", new := tmp_path / "new")
+    load_mode().run(write, "peft", "blocks", example := tmp_path / "example")
+    assert main(["migrate", "--like", str(example), "--in-place", str(new)]) == 0
+    for process in (stock(), load_mode()):
+        assert same(process.run(load_adapter_logits, new, "blocks"), expected)
+
+
 def prompt_tuned_logits(folder, layout):
     config = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
     (source := peft.get_peft_model(llama(0), config)).save_pretrained(folder)

@@ -87,7 +87,7 @@ def test_example_runs_outside_the_checkout(sources, tmp_path, source):
     if source == "wheel":  # Without a compiler, the example takes another backend.
         run = ["env", "CXX=absent", *run]
     text = call(*run, python, example, cwd=tmp_path)
-    assert text.count("outputs match") == 5
+    assert text.count("outputs match") == 5 and "step 6" in text
     assert ("aot_eager" in text) == (source == "wheel" or not shutil.which("g++"))
 
 

@@ -120,6 +120,14 @@ class TestStateDictApi(CompiledTestCase):
         set_model_state_dict(model, state)
         self.assertHasWeightsOf(model, seed=0)
 
+    def test_both_spellings_under_ddp(self):
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        self.addCleanup(dist.destroy_process_group)
+        model = nn.parallel.DistributedDataParallel(layer := nn.PReLU())
+        state = {**get_model_state_dict(model), "_orig_mod.weight": torch.ones(1)}
+        set_model_state_dict(model, state, options=StateDictOptions(strict=False))
+        self.assertEqual(layer.weight, torch.ones(1))
+
     def test_get_fqns_takes_either_spelling(self):
         model = build("nested")
         for name in ("blocks.0.fc.bias", "_orig_mod.blocks.0._orig_mod.fc.bias"):

@@ -46,7 +46,8 @@ def has_segment(value: object) -> bool:
 
 def _strip_all_but(own: Container[str], key: str) -> str:
     *words, last = key.split(".")
-    prefix, kept = "", []
+    prefix = ""
+    kept = []
     for word in words:
         prefix += f"{word}."
         if word != SEGMENT or prefix in own:

@@ -11,6 +11,8 @@ The package has a folder for each of its four ideas:
 ``lookups``
     How a dict finds a key by its other spelling.
 
+``mode.py`` reads the switch, and ``distributed.py`` serves distributed checkpoints.
+
 ``nn.Module`` imports this package, so it must not import ``torch._dynamo``, which
 takes over a second.
 """

@@ -31,11 +31,12 @@ if TYPE_CHECKING:
 
 
 def _load_nothing(*args: Any) -> None:
-    pass
+    """Serve a wrapper whose keys fit, and which has no weights of its own."""
 
 
 def _load_as_it_is(module: Module, *args: Any) -> None:
-    Turn(module).run(LoadArguments(*args))
+    """Serve a wrapper whose level is respelled, so that its pre-hook does no more."""
+    Turn(module, LoadArguments(*args)).load()
 
 
 class LevelLoader(Loader):
@@ -134,10 +135,8 @@ class _LevelTurn(Turn):
     def __init__(
         self, loader: LevelLoader, module: Module, arguments: LoadArguments
     ) -> None:
-        super().__init__(module)
+        super().__init__(module, arguments)
         self.loader = loader
-        self.arguments = arguments
-        self.prefix = arguments.prefix
         self.given = dict(arguments.state_dict)
         self.strays: dict[str, list[str]] = defaultdict(list)  # By their clean name.
         for key in arguments.state_dict:
@@ -150,6 +149,7 @@ class _LevelTurn(Turn):
         return self.loader.drops_ddp or adds_segment(owner) or rest.startswith(OLD)
 
     def _stray_for(self, name: str) -> str | None:
+        """Return the stray that is another spelling of ``name``, if just one is."""
         keys = self.strays.get(self.loader.clean(name), [])
         return keys[0] if len(keys) == 1 and keys[0] != name else None
 
@@ -163,7 +163,9 @@ class _LevelTurn(Turn):
         unexpected = self.arguments.unexpected_keys
         start = len(unexpected)
 
-        self.run(self.arguments._replace(state_dict=offered, local_metadata=metadata))
+        self._call_module(
+            self.arguments._replace(state_dict=offered, local_metadata=metadata)
+        )
 
         refill(state_dict, self.after_pre_hooks(offered))
         # An override may have reported the strays by itself.

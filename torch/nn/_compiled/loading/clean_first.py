@@ -161,10 +161,8 @@ class _CleanTurn(Turn):
     def __init__(
         self, loader: CleanLoader, module: Module, arguments: LoadArguments
     ) -> None:
-        super().__init__(module)
+        super().__init__(module, arguments)
         self.loader = loader
-        self.arguments = arguments
-        self.prefix = arguments.prefix
         self.given = dict.fromkeys(arguments.state_dict)
         self.offered = arguments.state_dict
         if loader.old_keys:
@@ -188,7 +186,7 @@ class _CleanTurn(Turn):
         return None
 
     def load(self) -> None:
-        self.run(self.arguments._replace(state_dict=self.offered))
+        self._call_module(self.arguments._replace(state_dict=self.offered))
         refill(self.arguments.state_dict, self._cleaned_again(plain(self.offered)))
 
     def after_pre_hooks(self, state_dict: StateDict) -> StateDict:

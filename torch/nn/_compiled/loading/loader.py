@@ -65,11 +65,16 @@ class Turn:
     and would pass on no extra argument. So the turn is found in :data:`current_turn`.
     """
 
-    def __init__(self, module: Module) -> None:
+    def __init__(self, module: Module, arguments: LoadArguments) -> None:
         self.module = module
+        self.arguments = arguments
+        self.prefix = arguments.prefix
 
-    def run(self, arguments: LoadArguments) -> None:
-        """Call the module's ``_load_from_state_dict``, once."""
+    def load(self) -> None:
+        """Load the module, and leave in its dict the keys for its children."""
+        self._call_module(self.arguments)
+
+    def _call_module(self, arguments: LoadArguments) -> None:
         token = current_turn.set(self)
         try:
             self.module._load_from_state_dict(*arguments)

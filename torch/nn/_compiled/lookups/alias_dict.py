@@ -131,9 +131,9 @@ class AliasDict(Storage):
         return clone
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        clone = memo[id(self)] = self.make({}, self._aliases)
-        for key, value in copy.deepcopy(list(OrderedDict.items(self)), memo):
-            OrderedDict.__setitem__(clone, key, value)
+        clone = memo[id(self)] = self.copy()
+        for key, value in super().items():
+            OrderedDict.__setitem__(clone, key, copy.deepcopy(value, memo))
         vars(clone).update(copy.deepcopy(vars(self), memo))
         return clone
 

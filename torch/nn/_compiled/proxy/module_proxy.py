@@ -123,7 +123,9 @@ class ModuleProxy(StandIn, Module):
     def __setattr__(self, name: str, value: Any) -> None:
         is_own = name in self._opt_mod_attributes or name == "_compiled_call_impl"
         if name == "forward":
-            self._set_forward(value)
+            # mock.patch and the like put back what they found in vars(wrapper).
+            is_put_back = value is not None and value is vars(self).get("forward")
+            self._set_forward(self._compiled_forward if is_put_back else value)
         elif name == "__class__":
             object.__setattr__(self, name, value)
         elif is_own and name != "__dict__":
