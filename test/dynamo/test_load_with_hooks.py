@@ -106,6 +106,12 @@ class TestLoadHooks(CompiledTestCase):
         model.load_state_dict({"gamma": torch.ones(1)})
         self.assertEqual(model.weight, torch.ones(1))
 
+    def test_post_hook_sees_a_rejected_key_as_it_was_given(self):
+        model, seen = compiled(nn.PReLU()), []
+        model.register_load_state_dict_post_hook(lambda _, keys: seen.extend(keys[1]))
+        model.load_state_dict({"weight": torch.ones(1), "x": 1}, strict=False)
+        self.assertEqual(seen, ["x"])
+
     def test_error_of_a_hook_is_not_hidden(self):
         model = nn.PReLU()
         model.register_load_state_dict_pre_hook(lambda _, s, *args: s.pop("absent"))

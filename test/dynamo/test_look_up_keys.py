@@ -190,6 +190,18 @@ class TestMatching(CompiledTestCase):
         own["outer._orig_mod.fc.bias"] = own.pop("outer._orig_mod.fc.bias")
         self.assertEqual(len(own), 6)
 
+    def test_renaming_the_keys_of_a_model_with_an_own_child(self):
+        model = with_own_child([""], clash=True)
+        own = model.state_dict(prefix="module.")
+        for key in reversed(list(own)):
+            own[key.removeprefix("module.")] = own.pop(key)
+        self.assertEqual(dict(own), dict(model.state_dict()))
+
+    def test_dict_of_a_compiled_model_is_not_copied(self):
+        model, seen = build("root"), []
+        model.stem.register_state_dict_post_hook(lambda _, s, *args: seen.append(s))
+        self.assertIs(model.state_dict(), seen[0])
+
     @parametrize("layout", ["root", "blocks"])
     def test_save_hook_of_the_model_finds_old_names(self, layout):
         model = build(layout)

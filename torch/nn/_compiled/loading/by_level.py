@@ -13,7 +13,7 @@ from typing import Any, TYPE_CHECKING
 
 from ..mode import MODE
 from ..names.cleaning import has_level_of_ddp, respelled_metadata
-from ..names.keys import as_saved, OLD, SEGMENT, strip
+from ..names.keys import as_saved, mentions, OLD, SEGMENT, strip
 from ..names.tree import adds_segment, follow
 from . import levels
 from .hook_dict import HookAliases, HookDict, plain
@@ -50,6 +50,8 @@ class LevelLoader(Loader):
         self.given = state_dict
         self.assign = assign
         self.drops_ddp = has_level_of_ddp(model, state_dict.keys())
+        # Until a hook has run, no key has a segment to drop unless a given one has.
+        self._may_have_segments = mentions(OLD, state_dict.keys())
         # Each respelling in turn. Most loads report no key, and so never read them.
         self._moves: list[tuple[list[str], list[str]]] = []
         self._given_names: dict[str, str] = {}
@@ -66,11 +68,13 @@ class LevelLoader(Loader):
                 return _load_nothing
             self.respell(module, state_dict, prefix)
             return partial(_load_as_it_is, module)
-        if self.drops_ddp or f"\n{prefix}{OLD}" in "\n" + "\n".join(state_dict):
-            self.respell(module, state_dict, prefix)
+        if self._may_have_segments:
+            if self.drops_ddp or f"\n{prefix}{OLD}" in "\n" + "\n".join(state_dict):
+                self.respell(module, state_dict, prefix)
         return load
 
     def _load_with_hooks(self, module: Module, *args: Any) -> None:
+        self._may_have_segments = True
         _LevelTurn(self, module, LoadArguments(*args)).load()
 
     def respell(

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from ..names.cleaning import clean_names
 from ..names.keys import mentions, OLD, SEGMENT
-from ..names.tree import adds_segment, is_member, spell
+from ..names.tree import adds_segment, inner_of, is_member, spell
 
 
 if TYPE_CHECKING:
@@ -29,7 +29,7 @@ def fits_wrapper(module: Module, state_dict: StateDict, prefix: str) -> bool:
     """
     if not adds_segment(module) or module._parameters or module._buffers:
         return False
-    if SEGMENT in module.get_submodule(SEGMENT)._modules:
+    if SEGMENT in inner_of(module)._modules:
         return False
     lines = "\n" + "\n".join(state_dict)  # One search is much faster than many.
     start = "\n" + prefix
@@ -56,7 +56,7 @@ def one_level(module: Module, names: list[str]) -> list[str]:
     inner = module
     segments = ""
     while adds_segment(inner):
-        inner = inner.get_submodule(SEGMENT)
+        inner = inner_of(inner)
         segments += OLD
     if SEGMENT in inner._modules:
         return _around_own_child(module, segments, names)

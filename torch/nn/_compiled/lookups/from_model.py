@@ -47,7 +47,9 @@ class ModelDict(PytreeDict):
         return clean
 
     def __setitem__(self, name: Any, value: Any) -> None:
-        super().__setitem__(self._resolve(name), value)
+        # With an own child, a new key with the segment may well be that child's.
+        key = name if self._aliases else self._resolve(name)
+        super().__setitem__(key, value)
 
 
 class _Saves(threading.local):

@@ -6,7 +6,7 @@ the model's. Any other is that of a tensor or of extra state.
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import cast, TYPE_CHECKING
 
 import torch
 
@@ -20,6 +20,11 @@ if TYPE_CHECKING:
 def adds_segment(module: Module) -> bool:
     """Whether this is a wrapper that has its module as a child."""
     return SEGMENT in module._modules and "dynamo_ctx" in vars(module)
+
+
+def inner_of(wrapper: Module) -> Module:
+    """Return the child of a wrapper that adds the segment."""
+    return cast("Module", wrapper._modules[SEGMENT])
 
 
 def _owner(module: Module, word: str) -> Module:
@@ -68,7 +73,7 @@ def spell(model: Module, clean_name: str) -> str:
     word, dot, rest = clean_name.partition(".")
     owner = _owner(model, word)
     if adds_segment(owner):
-        return OLD + spell(owner.get_submodule(SEGMENT), clean_name)
+        return OLD + spell(inner_of(owner), clean_name)
     child = _child(owner, word) if dot else None
     if child is None:
         return clean_name
