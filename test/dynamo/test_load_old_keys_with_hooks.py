@@ -183,6 +183,15 @@ class TestHooks(CompiledTestCase):
         with self.assertRaisesRegex(kind, "^No _orig_mod. here$"):
             model.load_state_dict({f"{OLD}weight": torch.ones(1)})
 
+    def test_hook_can_change_the_version_of_a_child(self):
+        def hook(module, state, *args):
+            state._metadata["blocks.0.versioned"]["version"] = 2
+
+        (model := build(seed=1)).register_load_state_dict_pre_hook(hook)
+        model.load_state_dict(with_old_keys(saved, "blocks"))
+        scale = build().blocks[0].versioned.scale
+        self.assertEqual(model.blocks[0].versioned.scale, scale * 100)
+
     def test_error_of_a_hook_is_not_hidden(self):
         model = nn.Sequential(nn.PReLU())
         model.register_load_state_dict_pre_hook(

@@ -56,14 +56,14 @@ def report(case: str, ours: Job, reference: Job, rounds: int = 30) -> None:
     show(case, ratios(ours, reference, rounds))
 
 
-def layouts() -> dict[str, Any]:
+def layouts(has_norms: bool = False) -> dict[str, Any]:
     """Models that share their layers, since where those lie in memory moves a time.
 
     A load filters a parent's keys once for each child. In one long list of blocks,
     that quadratic cost would hide ours, so they are in stages of ten.
     """
     import torch
-    from torch.nn import Linear, Sequential
+    from torch.nn import BatchNorm1d, Linear, Sequential
 
     def stack(parts: list[Any]) -> Any:
         stages = [Sequential(*parts[i : i + 10]) for i in range(0, len(parts), 10)]
@@ -71,6 +71,8 @@ def layouts() -> dict[str, Any]:
 
     wrap = partial(torch.compile, backend="eager")
     blocks = [Sequential(*(Linear(2, 2) for _ in range(5))) for _ in range(KEYS // 10)]
+    if has_norms:  # It overrides _load_from_state_dict, and has a version.
+        blocks = [block.append(BatchNorm1d(2)) for block in blocks]
     eager = stack(blocks)
     return {"eager": eager, "root": wrap(eager), "blocks": stack([*map(wrap, blocks)])}
 
@@ -87,9 +89,12 @@ def stock_module_class() -> Any:
 @functools.cache
 def with_methods(cls: type, base: type) -> type:
     """A subclass that saves and loads with the methods of ``base``."""
+    from torch.nn import Module
+
     members = vars(base).items()
     methods = {n: m for n, m in members if n.endswith(("state_dict", "extra_state"))}
-    return type(cls.__name__, (cls,), methods)
+    # They come after ``cls``, so that its overrides stay, and call them by super().
+    return type(cls.__name__, (cls, type("Methods", (Module,), methods)), {})
 
 
 def rebuilt(module: Any, is_stock: bool) -> Any:
@@ -114,9 +119,10 @@ def as_on_stock(module: Any) -> Any:
     return rebuilt(module, is_stock=True)
 
 
-def loads(mode: str) -> None:
+def loads(mode: str, has_norms: bool) -> None:
     """Where a model lies in memory moves a time, so each is built several times."""
-    models, sources = layouts(), layouts()
+    models, sources = layouts(has_norms), layouts(has_norms)
+    own = {name: model.state_dict() for name, model in sources.items()}
     saved = {name: as_on_stock(model).state_dict() for name, model in sources.items()}
     results: dict[str, list[float]] = defaultdict(list)
     for name, repeat in itertools.product(models, range(8)):
@@ -131,14 +137,14 @@ def loads(mode: str) -> None:
             if mode == "1" or source == name or "eager" in (source, name)
         }
         if mode == "1":
-            states["its own state_dict()"] = sources[name].state_dict()
+            states["its own state_dict()"] = own[name]
             results[f"save {name}"] += ratios(model.state_dict, twin.state_dict, 15)
         fitting = partial(twin.load_state_dict, saved[like])
         for case, state in states.items():
             load = partial(model.load_state_dict, state)
             results[f"{case} into {name}"] += ratios(load, fitting, 5)
     for case, values in results.items():
-        show(f"mode {mode}, {case} / stock", values)
+        show(f"mode {mode}, {case}{' with BatchNorm' * has_norms} / stock", values)
 
 
 def calls() -> None:
@@ -283,7 +289,8 @@ def dcp_metadata(folder: Path) -> None:
 
 def main() -> None:
     if mode := os.environ.get("TORCH_COMPILE_CLEAN_KEYS"):
-        loads(mode)
+        loads(mode, has_norms=False)
+        loads(mode, has_norms=True)
         if mode == "1":
             calls()
             files_and_lookups()

@@ -12,9 +12,13 @@ from functools import cached_property, partial
 from typing import Any, TYPE_CHECKING
 
 from ..mode import MODE
-from ..names.cleaning import has_level_of_ddp, respelled_metadata
+from ..names.cleaning import (
+    clean_keys_and_metadata,
+    has_level_of_ddp,
+    respelled_metadata,
+)
 from ..names.keys import as_saved, mentions, OLD, SEGMENT, strip
-from ..names.tree import adds_segment, follow
+from ..names.tree import adds_segment, clean_path, follow
 from . import levels
 from .hook_dict import HookAliases, HookDict, plain
 from .lenient_check import check_nothing_was_lost
@@ -74,7 +78,8 @@ class LevelLoader(Loader):
         return load
 
     def _load_with_hooks(self, module: Module, *args: Any) -> None:
-        self._may_have_segments = True
+        if module._modules:  # Its children get what its hooks leave.
+            self._may_have_segments = True
         _LevelTurn(self, module, LoadArguments(*args)).load()
 
     def respell(
@@ -93,16 +98,18 @@ class LevelLoader(Loader):
         return clean.removeprefix("module.") if self.drops_ddp else clean
 
     @cached_property
-    def _metadata(self) -> Metadata:
-        return respelled_metadata(self.model, self.given)
+    def _clean_metadata(self) -> Metadata:
+        return clean_keys_and_metadata(self.model, self.given)[1]
 
     def own_metadata(
         self, module: Module, prefix: str, found: dict[str, Any]
     ) -> dict[str, Any]:
         """Return the module's entry. What was ``found`` by path may be a wrapper's."""
-        if found.get("version") == module._version and not self.drops_ddp:
+        is_own = found.get("version") == module._version and not self.drops_ddp
+        if is_own or adds_segment(module):
             return found
-        entry = dict(self._metadata.get(prefix[:-1], found))
+        path = clean_path(self.model, prefix)[:-1]
+        entry = dict(self._clean_metadata.get(path, found))
         if self.assign:
             entry["assign_to_params_buffers"] = self.assign
         return entry
@@ -143,10 +150,16 @@ class _LevelTurn(Turn):
         self.loader = loader
         self.given = dict(arguments.state_dict)
         self.strays: dict[str, list[str]] = defaultdict(list)  # By their clean name.
-        for key in arguments.state_dict:
-            if self._is_stray(key):
+        if not self._is_leaf_that_fits(arguments.state_dict):
+            for key in filter(self._is_stray, arguments.state_dict):
                 self.strays[loader.clean(key)].append(key)
         self.new_keys: dict[str, str] = {}
+
+    def _is_leaf_that_fits(self, state_dict: StateDict) -> bool:
+        """Most overrides are those of layers such as BatchNorm, which need no work."""
+        if self.module._modules or self.loader.drops_ddp:
+            return False
+        return not mentions(self.prefix + OLD, state_dict)
 
     def _is_stray(self, key: object) -> bool:
         owner, rest = follow(self.module, str(key).removeprefix(self.prefix))
@@ -172,11 +185,14 @@ class _LevelTurn(Turn):
         )
 
         refill(state_dict, self.after_pre_hooks(offered))
-        # An override may have reported the strays by itself.
-        unexpected[start:] = [k for k in unexpected[start:] if not self._is_placed(k)]
+        if self.new_keys:  # An override may have reported the strays by itself.
+            reported = unexpected[start:]
+            unexpected[start:] = [key for key in reported if not self._is_placed(key)]
 
     def after_pre_hooks(self, state_dict: StateDict) -> StateDict:
         """Respell a copy, so that an override finds its dict as it left it."""
+        if not self.strays and self._is_leaf_that_fits(state_dict):
+            return state_dict
         result = dict(plain(state_dict).items())
         # A key that a hook wrote supersedes its other spelling.
         for written in result.keys() - self.given.keys():

@@ -15,7 +15,8 @@ from typing import Any, TYPE_CHECKING
 import torch
 
 from ..names.cleaning import clean_keys_and_metadata
-from ..names.keys import as_saved, mentions, OLD, SEGMENT, strip
+from ..names.keys import as_saved, mentions, OLD, OLD_DDP, SEGMENT, strip, strip_all
+from ..names.tree import has_own_child
 from ..proxy.stand_in import StandIn, unwrap
 from .hook_dict import HookAliases, HookDict, plain
 from .insisting_hooks import check_hooks_kept_the_weights
@@ -27,34 +28,39 @@ from .two_spellings import renamed
 if TYPE_CHECKING:
     from torch.nn import Module
 
-    from ..names.keys import StateDict
+    from ..names.keys import Metadata, StateDict
     from .loader import LoadMethod
 
 
-class _QuickDict(dict[str, Any]):
-    """Takes attributes, and is quicker to fill than an ``OrderedDict``."""
+def _has_old_names(state_dict: Mapping[str, Any]) -> bool:
+    metadata = getattr(state_dict, "_metadata", None) or ()
+    return mentions(OLD, state_dict.keys()) or mentions(SEGMENT, metadata)
 
 
 def clean_copy(
-    model: Module,
-    state_dict: Mapping[str, Any],
-    prefix: str = "",
-    kind: type[StateDict] = OrderedDict,
+    model: Module, state_dict: Mapping[str, Any], prefix: str = ""
 ) -> Mapping[str, Any]:
     """Return ``state_dict`` with clean keys and ``_metadata``, below ``prefix``.
 
-    If nothing in it is old, that is the dict itself. A copy is of type ``kind``. Its
-    attribute ``_clean_keys`` maps the keys as they were given to their new names.
+    If nothing in it is old, that is the dict itself. A copy has the attribute
+    ``_clean_keys``, which maps the keys as they were given to their new names.
     """
-    metadata = getattr(state_dict, "_metadata", None)
-    if not mentions(OLD, state_dict.keys()) and not mentions(SEGMENT, metadata or ()):
+    if not _has_old_names(state_dict):
         return state_dict
     new_keys, entries = clean_keys_and_metadata(model, state_dict, prefix)
-    result = kind(renamed(model, state_dict, new_keys, prefix))
+    result = OrderedDict(renamed(model, state_dict, new_keys, prefix))
     vars(result)["_clean_keys"] = getattr(state_dict, "_clean_keys", new_keys)
-    if metadata is not None:
+    if getattr(state_dict, "_metadata", None) is not None:
         vars(result)["_metadata"] = entries
     return result
+
+
+def _clean_keys(model: Module, state_dict: Mapping[str, Any]) -> dict[str, str]:
+    """Return the clean name of each key. In most cases, its text alone tells that."""
+    if has_own_child(model) or mentions(OLD_DDP, state_dict.keys()):
+        return clean_keys_and_metadata(model, state_dict)[0]
+    keys = [key for key in state_dict.keys() if isinstance(key, str)]
+    return dict(zip(keys, strip_all(keys)))
 
 
 # A wrapper hands its load on to its module, which cannot see that it is wrapped.
@@ -102,14 +108,30 @@ def rewrite_old_keys(
 class CleanLoader(Loader):
     """Loads ``state_dict``, in either spelling, into a model that saves clean keys.
 
-    ``load_state_dict`` goes on with this object's ``state_dict``, which is clean.
+    ``load_state_dict`` goes on with this object's ``state_dict``, which is clean. If it
+    is a copy, it has no ``_metadata``. Only hooks and overrides read that, so it is
+    cleaned when the first of them is met.
     """
 
     def __init__(self, model: Module, state_dict: Mapping[str, Any]) -> None:
         super().__init__()
         self.model = model
-        self.state_dict = clean_copy(model, state_dict, kind=_QuickDict)
-        self.clean_keys: dict[str, str] = getattr(self.state_dict, "_clean_keys", {})
+        self.given = state_dict
+        self.state_dict = state_dict
+        new_keys = {}
+        if _has_old_names(state_dict):
+            new_keys = _clean_keys(model, state_dict)
+            self.state_dict = renamed(model, state_dict, new_keys)
+        # The keys as the user gave them, which an override may have had cleaned before.
+        self.clean_keys: dict[str, str] = getattr(state_dict, "_clean_keys", new_keys)
+
+    @cached_property
+    def metadata(self) -> Metadata | None:
+        """The clean ``_metadata``, if the copy lacks one that was given."""
+        is_copy = self.state_dict is not self.given
+        if is_copy and getattr(self.given, "_metadata", None) is not None:
+            return clean_keys_and_metadata(self.model, self.given)[1]
+        return None
 
     @cached_property
     def old_keys(self) -> dict[str, str]:
@@ -119,7 +141,7 @@ class CleanLoader(Loader):
     @cached_property
     def _involves_a_wrapper(self) -> bool:
         """Any other load is an eager model's own, and is left exactly as it is."""
-        if _is_inside_wrapper.get() or self.old_keys:
+        if _is_inside_wrapper.get() or self.old_keys or self.metadata is not None:
             return True
         modules = [self.model]  # Unlike modules(), this runs none of the model's code.
         seen = {id(self.model)}
@@ -163,6 +185,13 @@ class _CleanTurn(Turn):
     ) -> None:
         super().__init__(module, arguments)
         self.loader = loader
+        if loader.metadata is not None:
+            # So far, the entry can have only the flag for assign=True.
+            entry = loader.metadata.get(self.prefix[:-1], {})
+            entry.update(arguments.local_metadata)
+            self.arguments = arguments._replace(local_metadata=entry)
+            if not self.prefix:  # Only the root's dict has all of it.
+                vars(arguments.state_dict)["_metadata"] = loader.metadata
         self.given = dict.fromkeys(arguments.state_dict)
         self.offered = arguments.state_dict
         if loader.old_keys:

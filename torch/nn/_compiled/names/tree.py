@@ -80,6 +80,16 @@ def spell(model: Module, clean_name: str) -> str:
     return word + dot + spell(child, rest)
 
 
+def clean_path(model: Module, path: str) -> str:
+    """Undo :func:`spell` for a module: ``"a._orig_mod.b."`` becomes ``"a.b."``."""
+    word, dot, rest = path.partition(".")
+    child = _child(model, word) if SEGMENT in path else None
+    if child is None:
+        return path
+    is_segment = word == SEGMENT and adds_segment(model)
+    return ("" if is_segment else word + dot) + clean_path(child, rest)
+
+
 def has_own_child(model: Module) -> bool:
     """Whether the model's author called any module ``_orig_mod``."""
     # This passes over leaves, and so is several times faster than modules().
