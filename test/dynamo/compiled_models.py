@@ -3,8 +3,10 @@
 import contextlib
 import copy
 import functools
+import gc
 import tempfile
 import warnings
+import weakref
 from collections import OrderedDict
 
 from hypothesis import HealthCheck, settings
@@ -296,6 +298,15 @@ class CompiledTestCase(TestCase):
             list(getattr(actual, "_metadata", {}).items()),
             list(getattr(expected, "_metadata", {}).items()),
         )
+
+    def assertLoadKeepsNothing(self, model, state):
+        """A checkpoint may fill the memory, so it must not wait for a collection."""
+        gc.disable()
+        self.addCleanup(gc.enable)
+        tensors = [weakref.ref(v) for v in state.values() if torch.is_tensor(v)]
+        model.load_state_dict(state)
+        state.clear()
+        self.assertEqual([ref for ref in tensors if ref() is not None], [])
 
     def assertHasWeightsOf(self, model, seed):
         self.assertEqual(output(model), output(build(seed=seed)), atol=0, rtol=0)

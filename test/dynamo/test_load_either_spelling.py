@@ -3,7 +3,6 @@
 """Any model loads clean keys and old keys. See Note [Keys of compiled modules]."""
 
 import copy
-import gc
 import os
 import sys
 import unittest
@@ -114,12 +113,9 @@ class TestEitherSpelling(CompiledTestCase):
             self.assertEqual(sorted(keys.unexpected_keys), sorted(other))
             self.assertEqual(model.stem.bias, build().stem.bias)
 
-    def test_load_leaves_no_garbage_that_holds_tensors(self):
+    def test_checkpoint_is_freed_after_the_load(self):
         for source, target in (("eager", "blocks"), ("root", "eager")):
-            state, model = saved(source), build(target)
-            gc.collect()
-            model.load_state_dict(state)
-            self.assertEqual(gc.collect(), 0)
+            self.assertLoadKeepsNothing(build(target), saved(source))
 
     def test_buffer_of_the_wrapper_itself(self):
         for inner, keys in ((nn.Identity(), []), (nn.PReLU(), ["weight"])):

@@ -174,6 +174,10 @@ class TestOldCheckpoints(CompiledTestCase):
         self.assertEqual(model.load_state_dict(old), ([], []))
         self.assertHasWeightsOf(model, seed=0)
 
+    def test_checkpoint_is_freed_after_the_load(self):
+        old = copy.deepcopy(with_old_keys(saved, "root"))
+        self.assertLoadKeepsNothing(build("blocks"), old)
+
     def test_assign_copies_nothing(self):
         old, model = with_old_keys(saved, "root"), build("blocks")
         model.load_state_dict(old, assign=True)

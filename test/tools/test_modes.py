@@ -99,8 +99,11 @@ def test_tree_that_the_series_patched(site, cli):
 def test_install_of_an_earlier_release(site, cli, ask, earlier_release):
     assert "Patched" in earlier_release(site).stdout
     code, text = cli("status", "--target", site)
-    assert code == 0 and "patched by release 0." in text and "switch" not in text
-    assert "Run: torch-passthrough apply" in ask(*ASK)
+    assert code == 0 and "patched by release 0." in text
+    if (site / "torch/nn/_compiled").exists():  # Since 0.5, the switch is the same.
+        assert "switch:   on" in text and ask(*ASK) == "1"
+    else:
+        assert "switch" not in text and "Run: torch-passthrough apply" in ask(*ASK)
     code = "import torch, os; print(*os.listdir(torch.__path__[0] + '/nn'))"
     names = ask(*COMMAND, "run", sys.executable, "-c", code).split()
     assert [n for n in names if n.startswith("_") and n[1] != "_"] == ["_compiled"]
@@ -118,6 +121,7 @@ def test_upgrade_keeps_the_mode(site, cli, ask, earlier_release):
 
 def test_edited_patch_of_an_earlier_release_is_refused(site, ask, earlier_release):
     earlier_release(site)
-    with open(site / "torch/nn/_clean_keys.py", "a") as file:
+    added = [*site.glob("torch/nn/_clean_keys.py"), site / "torch/nn/_compiled/mode.py"]
+    with open(added[0], "a") as file:
         file.write("# mine\n")
     assert "error: the torch in" in ask(*COMMAND, "run", "echo", "ran")

@@ -7,7 +7,7 @@ finds it, if that key was given.
 from __future__ import annotations
 
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextvars import ContextVar
 from functools import cached_property, partial
 from typing import Any, TYPE_CHECKING
@@ -177,6 +177,37 @@ class CleanLoader(Loader):
             )
 
 
+class _OldNames:
+    """Finds one of a module's clean ``keys`` by the old name that it was given as."""
+
+    def __init__(
+        self, keys: Collection[str], old_keys: Mapping[str, str], prefix: str
+    ) -> None:
+        self.keys = keys
+        self.old_keys = old_keys
+        self.prefix = prefix
+
+    @cached_property
+    def _by_stripped_name(self) -> dict[str, list[str]]:
+        groups: dict[str, list[str]] = {}
+        for key in self.keys:
+            groups.setdefault(strip(str(key)), []).append(key)
+        return groups
+
+    def find(self, name: str) -> str | None:
+        """A hook may have the whole old key, or put its clean prefix before the rest.
+
+        If ``"_orig_mod.a._orig_mod.w"`` was given, the hook of ``a`` finds ``"a.w"`` by
+        that name, and by ``"a._orig_mod.w"``.
+        """
+        rest = name.removeprefix(self.prefix)
+        for key in self._by_stripped_name.get(strip(name), []):
+            old_key = self.old_keys.get(as_saved(key), "")
+            if key != name and old_key.endswith(rest):
+                return key
+        return None
+
+
 class _CleanTurn(Turn):
     """The load of a module that has pre-hooks or its own ``_load_from_state_dict``."""
 
@@ -195,24 +226,9 @@ class _CleanTurn(Turn):
         self.given = dict.fromkeys(arguments.state_dict)
         self.offered = arguments.state_dict
         if loader.old_keys:
-            aliases = HookAliases(self._key_for_old_name)
+            old_names = _OldNames(self.given, loader.old_keys, self.prefix)
+            aliases = HookAliases(old_names.find)
             self.offered = HookDict.make(arguments.state_dict, aliases)
-
-    @cached_property
-    def _by_stripped_name(self) -> dict[str, list[str]]:
-        groups: dict[str, list[str]] = {}
-        for key in self.given:
-            groups.setdefault(strip(str(key)), []).append(key)
-        return groups
-
-    def _key_for_old_name(self, name: str) -> str | None:
-        """A hook puts its clean prefix before the rest of an old key, or has it all."""
-        rest = name.removeprefix(self.prefix)
-        for key in self._by_stripped_name.get(strip(name), []):
-            old_key = self.loader.old_keys.get(as_saved(key), "")
-            if key != name and old_key.endswith(rest):
-                return key
-        return None
 
     def load(self) -> None:
         self._call_module(self.arguments._replace(state_dict=self.offered))
