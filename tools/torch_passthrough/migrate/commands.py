@@ -302,7 +302,8 @@ def _entry(path: Path) -> Path:
 
 def _refuse_outside(surveys: list[Survey], path: Path) -> None:
     """A link to a file is replaced. A link to a folder would be written through."""
-    if not any(survey.owns(_entry(path)) for survey in surveys):
+    folders = (survey for survey in surveys if survey.root.is_dir())
+    if not any(survey.owns(_entry(path)) for survey in folders):
         raise PassthroughError(
             f"{path} is reached through a link that leaves the folders that you named. "
             "Nothing was changed. Convert a copy: migrate SRC DST"

@@ -2,7 +2,6 @@
 
 import re
 import zipfile
-import zlib
 from pathlib import Path
 from typing import IO
 
@@ -29,7 +28,6 @@ _LOGS_AND_CODE = {".csv", ".ipynb", ".json", ".jsonl", ".log", ".py", ".pyc", ".
 # The first record of TensorBoard's events, and the header of Weights & Biases' logs.
 _BINARY_LOG = re.compile(rb".{12,40}brain\.Event:|:W&B", re.DOTALL)
 ZIP_MAGIC = b"PK\3\4"
-_ZIP_DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, ValueError)
 _MAX_DEPTH = 3  # Of zip archives inside each other.
 
 
@@ -37,13 +35,14 @@ def has_our_name(path: Path) -> bool:
     return bool(_OUR_NAME.fullmatch(path.name))
 
 
-def _has_segment_in_bytes(file: IO[bytes]) -> bool:
-    end = b""
-    while chunk := file.read(1 << 20):
-        if SEGMENT.encode() in end + chunk:
-            return True
-        end = chunk[-len(SEGMENT) :]
-    return False
+def _has_segment_in_bytes(head: bytes, rest: IO[bytes]) -> bool:
+    """Search a file whose ``head`` is read. Going back is slow inside an archive."""
+    data = head
+    while SEGMENT.encode() not in data:
+        if not (chunk := rest.read(1 << 20)):
+            return False
+        data = data[-len(SEGMENT) :] + chunk
+    return True
 
 
 def _archive_may_hold_old_names(file: IO[bytes], depth: int) -> bool:
@@ -57,28 +56,29 @@ def _archive_may_hold_old_names(file: IO[bytes], depth: int) -> bool:
                     name = Path(info.filename)
                     if has_our_name(name) or _may_hold(name, member, depth + 1):
                         return True
-    except _ZIP_DAMAGE:
+    except Exception:  # Each way to compress or encrypt a member has its own error.
         return True
     return False
 
 
 def _may_hold(name: Path, file: IO[bytes], depth: int) -> bool:
     head = file.read(4096)
-    file.seek(0)
     is_pickle = head.startswith(b"\x80")
     if not is_pickle and _OTHER_CHECKPOINT.fullmatch(name.name):
         return True  # Unlike a pickle, it may encode its names.
     if head.startswith(ZIP_MAGIC):
         # Without compression, as in torch.save, the names are there to be seen.
         if depth and head[8:10] == b"\0\0":
-            return _has_segment_in_bytes(file)
+            return _has_segment_in_bytes(head, file)
         return depth >= _MAX_DEPTH or _archive_may_hold_old_names(file, depth)
     if not is_pickle and not _LOGS_AND_CODE.isdisjoint(name.suffixes):
         return False
     if _COMPRESSED.match(head):
         return True
     is_binary = is_pickle or b"\0" in head
-    return is_binary and not _BINARY_LOG.match(head) and _has_segment_in_bytes(file)
+    if not is_binary or _BINARY_LOG.match(head):
+        return False
+    return _has_segment_in_bytes(head, file)
 
 
 def may_hold_old_names(path: Path) -> bool:
