@@ -182,7 +182,7 @@ def test_converted_file_differs_in_size(cli, run, zipped, uses):
     for path, info in before.items():
         assert path.stat().st_size != info.st_size
         assert path.stat().st_mtime_ns == info.st_mtime_ns
-        assert "_orig_mod" not in repr(torch.load(path, weights_only=True))
+        assert "_orig_mod" not in repr(torch.load(path, weights_only=zipped))
 
 
 def test_hard_links(cli, run, tmp_path):
