@@ -77,19 +77,20 @@ def checkpointed(seed, compile=True):
     return wrap(model, "blocks.0", checkpoint_wrapper)
 
 
-def trained(seed, compile=True):
+def trained(seed, compile=True, named=False):
     model = checkpointed(seed, compile)
     model.head.weight = nn.Parameter(torch.rand(4, 4))  # Each has one name.
-    optimizer = torch.optim.Adam(model.named_parameters(), lr=0.1 / (seed + 1))
+    parameters = model.named_parameters() if named else model.parameters()
+    optimizer = torch.optim.Adam(parameters, lr=0.1 / (seed + 1))
     for parameter in model.parameters():
         parameter.grad = torch.rand_like(parameter)
     optimizer.step()
     return model, optimizer
 
 
-def optimizer_state(flatten):
+def optimizer_state(flatten, named=False):
     options = StateDictOptions(flatten_optimizer_state_dict=flatten)
-    return get_optimizer_state_dict(*trained(0), options=options)
+    return get_optimizer_state_dict(*trained(0, named=named), options=options)
 
 
 @runs_in("1")
